@@ -1,0 +1,21 @@
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace td3::python {
+
+namespace py = pybind11;
+
+using Floats = py::array_t<float, py::array::c_style>;
+
+void bind_contract(py::module_& module);
+void bind_policy(py::module_& module);
+void bind_runner(py::module_& module);
+
+/// A step cannot throw, so what a Python back end raised in one waits here, per thread.
+/// Returns that exception, or None, and forgets it.
+py::object take_backend_exception();
+
+}  // namespace td3::python

@@ -1,0 +1,12 @@
+// td3_serve._core. It is private: td3_serve wraps it, and _core.pyi describes it.
+#include "bindings.hpp"
+#include "td3/error.hpp"
+
+PYBIND11_MODULE(_core, module) {
+  using namespace td3::python;
+  const auto& error = py::register_exception<td3::Error>(module, "Error");
+  py::register_exception<td3::Unsupported>(module, "Unsupported", error.ptr());
+  bind_contract(module);
+  bind_runner(module);
+  bind_policy(module);
+}

@@ -1,0 +1,186 @@
+// Policies for Python: the native one, and back ends written in Python behind the same checks.
+#include <pybind11/stl/filesystem.h>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "bindings.hpp"
+#include "runtime/evaluator.hpp"
+#include "runtime/native.hpp"
+#include "runtime/policy_file.hpp"
+
+namespace td3::python {
+namespace {
+
+using namespace detail;
+
+// A raw pointer: a thread's destructors run without the GIL.
+thread_local PyObject* backend_exception = nullptr;
+
+/// `bind(observation, state, action, next_state)` gets four arrays that stay in place, and returns
+/// a function that fills the last two from the first two. That returns None, or a failed Status.
+class PythonEngine final : public Engine {
+ public:
+  PythonEngine(const py::object& bind, const Contract& contract)
+      : observation_(zeros(contract.observation_size)),
+        state_(zeros(contract.state_size)),
+        action_(zeros(contract.action_size)),
+        next_state_(zeros(contract.state_size)),
+        run_(bind(observation_, state_, action_, next_state_)) {}
+
+  Status run(const float* observation, const float* state, float* action,
+             float* next_state) noexcept override {
+    std::copy_n(observation, observation_.size(), observation_.mutable_data());
+    std::copy_n(state, state_.size(), state_.mutable_data());
+    try {
+      const py::object result = run_();
+      if (!result.is_none()) return result.cast<Status>();
+    } catch (const py::error_already_set& error) {
+      if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+      Py_XSETREF(backend_exception, error.value().inc_ref().ptr());
+      return {Fault::backend_failed};
+    }
+    std::copy_n(action_.data(), action_.size(), action);
+    std::copy_n(next_state_.data(), next_state_.size(), next_state);
+    return {};
+  }
+
+  std::string failure() const override { return py::str(take_backend_exception()); }
+
+ private:
+  static Floats zeros(std::size_t size) {
+    Floats array(static_cast<py::ssize_t>(size));
+    std::fill_n(array.mutable_data(), size, 0.0f);
+    return array;
+  }
+
+  Floats observation_, state_, action_, next_state_;
+  py::object run_;
+};
+
+/// It and its engines are only used, and destroyed, with the GIL held.
+class PythonBackend final : public Backend {
+ public:
+  PythonBackend(Contract contract, py::object bind, bool remote)
+      : contract_(std::move(contract)), bind_(std::move(bind)), remote_(remote) {}
+
+  std::unique_ptr<Engine> make_engine() const override {
+    return std::make_unique<PythonEngine>(bind_, contract_);
+  }
+  bool is_remote() const override { return remote_; }
+
+ private:
+  Contract contract_;
+  py::object bind_;
+  bool remote_;
+};
+
+const NativeBackend* native(const Policy& policy) {
+  return dynamic_cast<const NativeBackend*>(&policy.implementation());
+}
+
+void expect_size(const Floats& array, std::size_t size) {
+  if (static_cast<std::size_t>(array.size()) != size) throw py::value_error("wrong buffer size");
+}
+
+/// For outputs that a back end has already written, so that only the checks remain.
+class NoEngine final : public Engine {
+  Status run(const float*, const float*, float*, float*) noexcept override { return {}; }
+};
+
+/// A row with a fault gets NaN actions and keeps its state.
+void run_batch(const Policy& policy, const Floats& observations, const Floats& states,
+               Floats& actions, Floats& next_states, bool computed) {
+  const std::size_t n = policy.observation_size(), m = policy.action_size(),
+                    s = policy.state_size();
+  const std::size_t rows = static_cast<std::size_t>(observations.size()) / n;
+  expect_size(observations, rows * n);
+  expect_size(states, rows * s);
+  expect_size(actions, rows * m);
+  expect_size(next_states, rows * s);
+  const float *observation = observations.data(), *state = states.data();
+  float *action = actions.mutable_data(), *next_state = next_states.mutable_data();
+
+  Evaluator evaluator(policy, computed ? std::make_unique<NoEngine>() : nullptr);
+  std::optional<py::gil_scoped_release> released;
+  if (native(policy)) released.emplace();
+  for (std::size_t row = 0; row < rows; ++row) {
+    const Status status = evaluator.run(observation + row * n, state + row * s, action + row * m,
+                                        next_state + row * s);
+    if (status.ok()) continue;
+    if (status.fault == Fault::backend_failed) throw Error(py::str(take_backend_exception()));
+    std::fill_n(action + row * m, m, std::numeric_limits<float>::quiet_NaN());
+    std::copy_n(state + row * s, s, next_state + row * s);
+  }
+}
+
+/// A request is the observation and then the state; a reply, the action and then the next state.
+Status answer(Evaluator& evaluator, const Floats& request, Floats& reply) {
+  const Policy& policy = evaluator.policy();
+  expect_size(request, policy.observation_size() + policy.state_size());
+  expect_size(reply, policy.action_size() + policy.state_size());
+  return evaluator.run(request.data(), request.data() + policy.observation_size(),
+                       reply.mutable_data(), reply.mutable_data() + policy.action_size());
+}
+
+}  // namespace
+
+py::object take_backend_exception() {
+  PyObject* exception = std::exchange(backend_exception, nullptr);
+  return exception ? py::reinterpret_steal<py::object>(exception) : py::none();
+}
+
+void bind_policy(py::module_& module) {
+  module.def("instruction_sets", instruction_sets);
+  module.def("take_backend_exception", take_backend_exception);
+  module.def("read_file",
+             [](const std::filesystem::path& path) { return py::bytes(onnx::read_file(path)); });
+
+  py::class_<onnx::Port>(module, "Port")
+      .def_readonly("name", &onnx::Port::name)
+      .def_readonly("shape", &onnx::Port::shape)
+      .def_property_readonly("type",
+                             [](const onnx::Port& port) { return onnx::type_name(port.type); });
+
+  py::class_<onnx::Signature>(module, "Signature")
+      .def_readonly("observation", &onnx::Signature::observation)
+      .def_readonly("action", &onnx::Signature::action)
+      .def_readonly("state_in", &onnx::Signature::state_in)
+      .def_readonly("state_out", &onnx::Signature::state_out)
+      .def_readonly("batched", &onnx::Signature::batched);
+
+  py::class_<Policy>(module, "Policy")
+      .def(py::init([](const Contract& contract, py::object bind, bool remote) {
+             return Policy(contract,
+                           std::make_shared<PythonBackend>(contract, std::move(bind), remote));
+           }),
+           py::arg("contract"), py::arg("bind"), py::arg("remote") = false)
+      .def_property_readonly("contract", &Policy::contract)
+      .def_property_readonly("instruction_set",
+                             [](const Policy& policy) {
+                               return native(policy) ? native(policy)->instruction_set() : nullptr;
+                             })
+      .def_property_readonly("layers",
+                             [](const Policy& policy) {
+                               return native(policy) ? plan::describe(native(policy)->plan())
+                                                     : std::vector<std::string>();
+                             })
+      .def("run_batch", run_batch, py::arg("observations"), py::arg("states"),
+           py::arg("actions").noconvert(), py::arg("next_states").noconvert(), py::arg("computed"));
+
+  py::class_<PolicyFile>(module, "PolicyFile")
+      .def(py::init<std::string_view>())
+      .def_property_readonly("signature", &PolicyFile::signature)
+      .def("contract", &PolicyFile::contract)
+      .def("load_native", [](const PolicyFile& file, std::string instruction_set) {
+        const py::gil_scoped_release released;
+        return file.load_native({std::move(instruction_set)});
+      });
+
+  py::class_<Evaluator>(module, "Evaluator")
+      .def(py::init<const Policy&>())
+      .def("answer", answer, py::arg("request").noconvert(), py::arg("reply").noconvert());
+}
+
+}  // namespace td3::python

@@ -1,0 +1,166 @@
+// The runner for Python. td3_serve.Runner derives from it, and handles whatever is not the fast
+// case: `_as_observation` converts other inputs, and `_on_fault` raises.
+#include "td3/runner.hpp"
+
+#include <pybind11/native_enum.h>
+
+#include <algorithm>
+
+#include "bindings.hpp"
+#include "text.hpp"
+
+namespace td3::python {
+namespace {
+
+struct PythonRunner {
+  PythonRunner(const Policy& policy, const RunnerOptions& options)
+      : runner(policy, options), action(policy.action_size()) {}
+
+  /// A Python back end lets other threads in while it works.
+  void expect_idle() const {
+    if (stepping) throw std::runtime_error("a step is in progress: use one Runner per thread");
+  }
+
+  Runner runner;
+  std::vector<float> action;
+  bool stepping = false;
+};
+
+/// The array's elements, if it is aligned, contiguous float32 of this size.
+float* direct(py::handle object, std::size_t size, int more_flags = 0) {
+  if (!Floats::check_(object)) return nullptr;
+  const auto array = py::reinterpret_borrow<py::array>(object);
+  const int flags = py::detail::npy_api::NPY_ARRAY_ALIGNED_ | more_flags;
+  if (static_cast<std::size_t>(array.size()) != size || (array.flags() & flags) != flags)
+    return nullptr;
+  return static_cast<float*>(const_cast<void*>(array.data()));
+}
+
+py::object step(py::handle self, py::handle observation, py::handle out, double age) {
+  PythonRunner& wrapped = self.cast<PythonRunner&>();
+  const std::size_t size = wrapped.runner.policy().observation_size();
+
+  py::object converted;
+  // A masked array is an ndarray too, and its data alone is not what it means.
+  const bool plain = Py_TYPE(observation.ptr()) == py::detail::npy_api::get().PyArray_Type_;
+  const float* values = plain ? direct(observation, size) : nullptr;
+  if (!values) values = direct(converted = self.attr("_as_observation")(observation), size);
+  if (!values) throw py::value_error("the observation cannot be read as float32");
+
+  py::object result = out && !out.is_none()
+                          ? py::reinterpret_borrow<py::object>(out)
+                          : Floats(static_cast<py::ssize_t>(wrapped.action.size()));
+  float* action = direct(result, wrapped.action.size(), py::detail::npy_api::NPY_ARRAY_WRITEABLE_);
+  if (!action) {
+    throw py::value_error(detail::join("out must be a writable, contiguous float32 array of ",
+                                       wrapped.action.size(), " elements"));
+  }
+
+  wrapped.expect_idle();
+  wrapped.stepping = true;
+  const Status status = wrapped.runner.step({values, size}, wrapped.action, age);
+  wrapped.stepping = false;
+  if (!status.ok()) self.attr("_on_fault")(take_backend_exception());
+  std::copy(wrapped.action.begin(), wrapped.action.end(), action);
+  return result;
+}
+
+/// A plain CPython method: pybind11's dispatch alone takes as long as a small policy's whole step.
+PyObject* step_method(PyObject* self, PyObject* const* arguments, Py_ssize_t count,
+                      PyObject* keywords) {
+  try {
+    constexpr const char* names[] = {"obs", "out", "age"};
+    constexpr const char* usage = "the call is step(obs, out=None, age=0.0)";
+    PyObject* given[3] = {};
+    if (count > 3) throw py::type_error(usage);
+    std::copy_n(arguments, count, given);
+    for (Py_ssize_t k = 0; keywords && k < PyTuple_GET_SIZE(keywords); ++k) {
+      const auto name = std::find_if(names, names + 3, [&](const char* candidate) {
+        return PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, k), candidate) == 0;
+      });
+      if (name == names + 3 || given[name - names]) throw py::type_error(usage);
+      given[name - names] = arguments[count + k];
+    }
+    if (!given[0]) throw py::type_error(usage);
+    const double age = given[2] ? PyFloat_AsDouble(given[2]) : 0.0;
+    if (age == -1.0 && PyErr_Occurred()) return nullptr;
+    return step(self, given[0], given[1], age).release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyMethodDef step_definition = {
+    "step", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(step_method)),
+    METH_FASTCALL | METH_KEYWORDS,
+    "step($self, obs, out=None, age=0.0)\n--\n\n"
+    "The action for one observation, `age` seconds old: a new float32 array, or `out` filled."};
+
+void bind_status(py::module_& module) {
+  py::native_enum<Fault> faults(module, "Fault", "enum.IntEnum", "Why a step failed.");
+  for (int number = 0; number <= static_cast<int>(Fault::backend_failed); ++number) {
+    faults.value(to_string(static_cast<Fault>(number)), static_cast<Fault>(number));
+  }
+  faults.finalize();
+  py::native_enum<Warning>(module, "StepWarning", "enum.IntFlag", "Bits of Status.warnings.")
+      .value("action_clipped", action_clipped)
+      .value("observation_out_of_range", observation_out_of_range)
+      .finalize();
+
+  const py::handle warning_type = module.attr("StepWarning");
+  py::class_<Status>(module, "Status", "The outcome of one step.")
+      .def(py::init(
+               [](Fault fault, std::int32_t element) { return Status{fault, false, 0, element}; }),
+           py::arg("fault"), py::arg("element") = -1)
+      .def_property_readonly("ok", &Status::ok)
+      .def_property_readonly("fault", [](const Status& status) { return status.fault; })
+      .def_readonly("latched", &Status::latched)
+      .def_property_readonly(
+          "warnings",
+          [warning_type](const Status& status) { return warning_type(status.warnings); })
+      .def_property_readonly("element",
+                             [](const Status& status) {
+                               return status.element < 0 ? std::nullopt
+                                                         : std::optional(status.element);
+                             })
+      .def("__bool__", &Status::ok)
+      .def("__repr__", [](py::handle self) {
+        return py::str(
+                   "Status(fault={0.fault.name}, latched={0.latched}, warnings={0.warnings.name}, "
+                   "element={0.element})")
+            .format(self);
+      });
+}
+
+}  // namespace
+
+void bind_runner(py::module_& module) {
+  bind_status(module);
+  py::class_<PythonRunner> runner(module, "Runner");
+  runner
+      .def(py::init([](const Policy& policy, std::uint32_t hold_steps,
+                       std::vector<float> safe_action, std::optional<double> max_age,
+                       std::optional<float> observation_limit) {
+        return std::make_unique<PythonRunner>(
+            policy, RunnerOptions{hold_steps, std::move(safe_action), max_age, observation_limit});
+      }))
+      .def_property_readonly("status",
+                             [](const PythonRunner& self) { return self.runner.status(); })
+      .def(
+          "reset",
+          [](PythonRunner& self) {
+            self.expect_idle();
+            self.runner.reset();
+          },
+          "Clear the policy's memory, the held action and the latch.");
+  runner.attr("step") = py::reinterpret_steal<py::object>(
+      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(runner.ptr()), &step_definition));
+  module.attr("never_latch") = RunnerOptions::never_latch;
+}
+
+}  // namespace td3::python

@@ -1,0 +1,50 @@
+#include "kernels/dispatch.hpp"
+
+#include "td3/error.hpp"
+#include "td3/policy.hpp"
+#include "text.hpp"
+
+namespace td3 {
+namespace detail::kernels {
+namespace {
+
+std::vector<const Kernels*> available() {
+  std::vector<const Kernels*> sets;
+#if defined(TD3_HAS_sse2)
+  // These also ask whether the operating system saves the wider registers.
+  __builtin_cpu_init();
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f")) sets.push_back(&avx512);
+  if (has_avx2) sets.push_back(&avx2);
+  sets.push_back(&sse2);
+#elif defined(TD3_HAS_neon)
+  sets.push_back(&neon);
+#else
+  sets.push_back(&generic);
+#endif
+#if defined(TD3_HAS_generic512)
+  sets.push_back(&generic512);
+#endif
+  return sets;
+}
+
+}  // namespace
+
+const Kernels& choose(std::string_view name) {
+  std::string names;
+  for (const Kernels* set : available()) {
+    if (name.empty() || name == set->name) return *set;
+    names += join(names.empty() ? "" : ", ", set->name);
+  }
+  throw Error("the instruction set " + quote(name) + " cannot run here; choose from " + names);
+}
+
+}  // namespace detail::kernels
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto* set : detail::kernels::available()) names.emplace_back(set->name);
+  return names;
+}
+
+}  // namespace td3

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+#include "kernels/kernels.hpp"
+
+namespace td3::detail::kernels {
+
+/// The named instruction set's kernels, or the fastest for "". Throws td3::Error if it cannot run.
+const Kernels& choose(std::string_view name);
+
+}  // namespace td3::detail::kernels

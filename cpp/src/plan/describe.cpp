@@ -1,0 +1,27 @@
+#include "plan/plan.hpp"
+#include "text.hpp"
+
+namespace td3::detail::plan {
+namespace {
+
+std::string name_of(const Map& map) { return op_table[static_cast<std::size_t>(map.op)].name; }
+
+std::string line(const Map& map, std::size_t size) { return join(name_of(map), ' ', size); }
+std::string line(const Copy&, std::size_t size) { return join("Copy ", size); }
+std::string line(const Dense& layer, std::size_t) {
+  return join("Dense ", layer.rows == 1 ? "" : join(layer.rows, " x "), layer.inputs, " -> ",
+              layer.outputs, layer.activation ? ", " + name_of(*layer.activation) : "");
+}
+
+}  // namespace
+
+std::vector<std::string> describe(const Plan& plan) {
+  std::vector<std::string> lines;
+  for (const Step& step : plan.steps) {
+    const std::size_t size = plan.buffers[step.output].size;
+    lines.push_back(std::visit([&](const auto& work) { return line(work, size); }, step.work));
+  }
+  return lines;
+}
+
+}  // namespace td3::detail::plan

@@ -1,0 +1,34 @@
+// What the guard needs from whatever computes the action.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "td3/status.hpp"
+
+namespace td3::detail {
+
+/// One thread's means of evaluating a policy. It keeps nothing from one run to the next.
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  /// Each buffer has the contract's size. Unless the status is ok, the outputs mean nothing.
+  virtual Status run(const float* observation, const float* state, float* action,
+                     float* next_state) noexcept = 0;
+
+  /// Why the last run failed, where there is more to say than its status. Not real-time.
+  virtual std::string failure() const { return {}; }
+};
+
+/// Immutable, and shared by all users of a policy. It must outlive its engines.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual std::unique_ptr<Engine> make_engine() const = 0;
+
+  /// A remote policy was checked where it runs.
+  virtual bool is_remote() const { return false; }
+};
+
+}  // namespace td3::detail

@@ -1,0 +1,57 @@
+#include "td3/policy.hpp"
+
+#include <cmath>
+#include <iomanip>
+
+#include "runtime/backend.hpp"
+#include "runtime/policy_file.hpp"
+#include "text.hpp"
+
+namespace td3 {
+namespace {
+
+using namespace detail;
+
+void run_check_vectors(const Contract& contract, Engine& engine) {
+  std::vector<float> action(contract.action_size);
+  std::vector<float> state(contract.state_size), next_state(contract.state_size);
+  const std::size_t rows = contract.check_actions.size() / contract.action_size;
+  for (std::size_t row = 0; row < rows; ++row, state.swap(next_state)) {
+    const float* observation = &contract.check_observations[row * contract.observation_size];
+    if (!engine.run(observation, state.data(), action.data(), next_state.data()).ok()) {
+      throw Error("the back end failed on the file's check vectors: " + engine.failure());
+    }
+    for (std::size_t i = 0; i < action.size(); ++i) {
+      const double expected = contract.check_actions[row * action.size() + i];
+      if (std::abs(action[i] - expected) <= contract.tolerance[i]) continue;
+      throw Error(join(std::setprecision(9), "check vector ", row,
+                       " fails on this back end: action ", i, " is ", action[i], " instead of ",
+                       expected, std::setprecision(3), " (tolerance ", contract.tolerance[i],
+                       "). Export the policy again"));
+    }
+  }
+}
+
+}  // namespace
+
+Policy::Policy(Contract contract, std::shared_ptr<const Backend> backend)
+    : contract_(std::make_shared<const Contract>(std::move(contract))),
+      backend_(std::move(backend)) {
+  if (!backend_->is_remote()) run_check_vectors(*contract_, *backend_->make_engine());
+}
+
+Policy Policy::from_bytes(std::string_view bytes, const PolicyOptions& options) {
+  return PolicyFile(bytes).load_native(options);
+}
+
+Policy Policy::load(const std::filesystem::path& path, const PolicyOptions& options) {
+  try {
+    return from_bytes(onnx::read_file(path), options);
+  } catch (const Unsupported& error) {
+    throw Unsupported(path.string() + ": " + error.what());
+  } catch (const Error& error) {
+    throw Error(path.string() + ": " + error.what());
+  }
+}
+
+}  // namespace td3

@@ -1,0 +1,42 @@
+#include "runtime/policy_file.hpp"
+
+#include "kernels/dispatch.hpp"
+#include "onnx/checksum.hpp"
+#include "runtime/contract.hpp"
+#include "runtime/native.hpp"
+#include "text.hpp"
+
+namespace td3::detail {
+
+PolicyFile::PolicyFile(std::string_view bytes) : model_(onnx::parse(bytes)) {
+  // With its weights elsewhere a file cannot be verified, and read_signature says what to do.
+  if (!model_.metadata.empty() && !model_.has_external_data) {
+    sealed_ = read_sealed_contract(model_.metadata, onnx::canonical_form(model_));
+  }
+  signature_ = onnx::read_signature(model_);
+}
+
+Contract PolicyFile::contract(std::size_t action_size) const {
+  if (action_size == 0) throw Error("the graph's output is empty");
+  if (!sealed_) {
+    return bare_contract(signature_.observation_size, action_size, onnx::canonical_form(model_));
+  }
+  const auto expect = [](const char* what, std::size_t stated, std::size_t actual) {
+    if (stated == actual) return;
+    throw Error(
+        join("the contract gives the ", what, ' ', stated, " elements, the graph ", actual));
+  };
+  expect("observation", sealed_->observation_size, signature_.observation_size);
+  expect("state", sealed_->state_size, signature_.state_size);
+  expect("action", sealed_->action_size, action_size);
+  return *sealed_;
+}
+
+Policy PolicyFile::load_native(const PolicyOptions& options) const {
+  const kernels::Kernels& kernels = kernels::choose(options.instruction_set);
+  plan::Plan plan = plan::make_plan(model_, signature_);
+  Contract checked = contract(plan.buffers[plan.action].size);
+  return Policy(std::move(checked), std::make_shared<NativeBackend>(std::move(plan), kernels));
+}
+
+}  // namespace td3::detail
