@@ -1,0 +1,40 @@
+"""Chooses a back end for a file. A back end imports its library only when it is chosen."""
+
+from dataclasses import replace
+
+from td3_serve import _core
+from td3_serve.backends import onnx_runtime, torchscript
+from td3_serve.backends.loaded import Loaded
+from td3_serve.errors import PolicyError, listing
+
+NAMES = ("auto", "native", "onnxruntime", "torchscript")
+
+
+def load(data: bytes, backend: str = "auto", instruction_set: str | None = None) -> Loaded:
+    """Verify a policy file's bytes, and run its check vectors on the back end."""
+    if backend not in NAMES:
+        raise PolicyError(f"there is no back end {backend!r}; choose from {listing(NAMES)}")
+    if instruction_set:
+        if backend not in ("auto", "native"):
+            raise PolicyError("only the native back end takes an instruction set")
+        backend = "native"
+    if torchscript.recognises(data):
+        if backend not in ("auto", "torchscript"):
+            raise PolicyError(f"the {backend} back end runs ONNX files, and this is not one")
+        return torchscript.load(data)
+
+    file = _core.PolicyFile(data)
+    if backend == "torchscript":
+        raise PolicyError("this is an ONNX file. For TorchScript, `td3 export` it to a .pt file")
+    if backend == "onnxruntime":
+        return onnx_runtime.load(file, data)
+    try:
+        return Loaded("native", file.load_native(instruction_set or ""))
+    except _core.Unsupported as unsupported:
+        if backend == "native":
+            raise
+        reason = str(unsupported)
+    try:
+        return replace(onnx_runtime.load(file, data), fallback_reason=reason)
+    except PolicyError as error:
+        raise PolicyError(f"{reason}, and {error}") from None

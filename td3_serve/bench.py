@@ -1,0 +1,136 @@
+"""The latency of one step on this machine, beside ONNX Runtime's."""
+
+import gc
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from td3_serve import _core
+from td3_serve.backends import onnx_runtime
+from td3_serve.errors import PolicyError, UsageError
+from td3_serve.observation import Floats, as_floats
+from td3_serve.policy import Policy
+from td3_serve.runner import Runner
+
+# Contestants take turns in blocks of this many steps: short enough that both meet the same noise,
+# long enough that each runs with its own weights in the cache.
+_BLOCK = 250
+
+
+def sample_observations(contract: _core.Contract, rows: int, seed: int = 0) -> Floats:
+    """Uniform within the range seen in training, or standard normal where that is unknown."""
+    random = np.random.default_rng(seed)
+    shape = (rows, contract.observation_size)
+    known = np.isfinite(contract.observation_low) & np.isfinite(contract.observation_high)
+    low, high = (
+        np.where(known, x, 0) for x in (contract.observation_low, contract.observation_high)
+    )
+    inside = random.uniform(low, high, shape)
+    return np.where(known, inside, random.standard_normal(shape)).astype(np.float32)
+
+
+def read_observations(path: Path, contract: _core.Contract) -> Floats:
+    try:
+        rows = as_floats(np.load(path, allow_pickle=False), str(path))
+    except (ValueError, EOFError) as error:
+        raise UsageError(f"{path} is not a .npy file of numbers: {error}") from None
+    if rows.ndim != 2 or rows.shape[1] != contract.observation_size or not len(rows):
+        raise UsageError(
+            f"{path} has the shape {rows.shape} instead of (rows, {contract.observation_size})"
+        )
+    return rows
+
+
+class _Ours:
+    def __init__(self, policy: Policy) -> None:
+        self._runner = Runner(policy)
+        self.action = np.zeros(policy.contract.action_size, np.float32)
+
+    def run(self, rows: list[Floats], times: list[int]) -> None:
+        step, out, now = self._runner.step, self.action, time.perf_counter_ns
+        for row in rows:
+            start = now()
+            step(row, out)
+            times.append(now() - start)
+
+
+class _OnnxRuntime:
+    """At its best: one thread, bound buffers, and its input copied outside the timed call."""
+
+    def __init__(self, policy: Policy) -> None:
+        contract, model = policy.contract, _core.read_file(policy.path)
+        sizes = contract.observation_size, contract.state_size, contract.action_size
+        self._obs, self._state, self.action = (np.zeros(size, np.float32) for size in sizes)
+        self._next_state = np.zeros_like(self._state)
+        self._call: Callable[[], None] = onnx_runtime.Session(
+            _core.PolicyFile(model).signature, model
+        ).bind(self._obs, self._state, self.action, self._next_state)
+
+    def run(self, rows: list[Floats], times: list[int]) -> None:
+        call, now = self._call, time.perf_counter_ns
+        for row in rows:
+            self._obs[:], self._state[:] = row, self._next_state
+            start = now()
+            call()
+            times.append(now() - start)
+
+
+def _expect_agreement(policy: Policy, rows: list[Floats]) -> None:
+    ours, peer, contract = _Ours(policy), _OnnxRuntime(policy), policy.contract
+    for row in rows:
+        ours.run([row], [])
+        peer.run([row], [])
+        theirs = np.clip(peer.action, contract.action_low, contract.action_high)
+        if not np.allclose(ours.action, theirs, rtol=1e-3, atol=1e-3 * max(1, abs(theirs).max())):
+            raise PolicyError(f"{policy.path}: td3 gives {ours.action}, ONNX Runtime {theirs}")
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def measure(
+    policy: Policy, observations: Floats | None = None, steps: int = 20_000
+) -> dict[str, Any]:
+    """Microseconds per call from Python, the clock's own cost included."""
+    if observations is None:
+        observations = sample_observations(policy.contract, 1024)
+    rows = list(observations)
+    contestants: dict[str, _Ours | _OnnxRuntime] = {"td3": _Ours(policy)}
+    if policy.backend != "torchscript":
+        _expect_agreement(policy, rows[:16])
+        contestants["onnxruntime"] = _OnnxRuntime(policy)
+
+    times: dict[str, list[int]] = {name: [] for name in contestants}
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for first in range(-_BLOCK, steps, _BLOCK):  # the first block warms up
+            block = [rows[i % len(rows)] for i in range(first, min(first + _BLOCK, steps))]
+            for name, contestant in contestants.items():
+                contestant.run(block, times[name] if first >= 0 else [])
+    finally:
+        if collecting:
+            gc.enable()
+
+    report: dict[str, Any] = {
+        "backend": policy.backend,
+        "instruction_set": policy.instruction_set,
+        "processor": processor(),
+        "steps": steps,
+        "onnxruntime": None,
+        "speedup": None,
+    }
+    for name, taken in times.items():
+        median, p99, most = (np.percentile(taken, [50, 99, 100]) / 1000).tolist()
+        report[name] = {"median_us": median, "p99_us": p99, "max_us": most}
+    if report["onnxruntime"]:
+        report["speedup"] = report["onnxruntime"]["median_us"] / report["td3"]["median_us"]
+    return report

@@ -1,0 +1,135 @@
+"""The commands that run a policy. td3_train.cli adds those that make one."""
+
+import json
+import signal
+import sys
+import threading
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from td3_serve.address import DEFAULT_URL
+from td3_serve.errors import Td3Error
+from td3_serve.policy import Policy
+
+app = typer.Typer(
+    name="td3",
+    help="Train a TD3 actor, export it as one self-checking file, and run it in a control loop.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+PolicyArgument = Annotated[Path, typer.Argument(metavar="POLICY", help="An .onnx or .pt policy.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+BackendOption = Annotated[str, typer.Option(help="auto, native, onnxruntime or torchscript.")]
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"td3 {version('td3')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None: ...
+
+
+@app.command()
+def inspect(
+    path: PolicyArgument, backend: BackendOption = "auto", as_json: JsonOption = False
+) -> None:
+    """Check a policy, and show its contract, layers and back end.
+
+    Example: td3 inspect policy.onnx
+    """
+    from td3_serve.display import show_summary
+    from td3_serve.summary import summarise
+
+    (print_json if as_json else show_summary)(summarise(Policy(path, backend)))
+
+
+@app.command()
+def bench(
+    path: PolicyArgument,
+    observations: Annotated[
+        Path | None, typer.Option(metavar="F.npy", help="Rows to step through; else random ones.")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, max=10_000_000, help="Steps to time.")] = 20_000,
+    backend: BackendOption = "auto",
+    instruction_set: Annotated[str | None, typer.Option(help="Force one, such as sse2.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a step's latency on this machine, beside ONNX Runtime.
+
+    Example: td3 bench policy.onnx
+    """
+    from td3_serve.bench import measure, read_observations
+    from td3_serve.display import show_latency
+
+    policy = Policy(path, backend, instruction_set=instruction_set)
+    rows = read_observations(observations, policy.contract) if observations else None
+    (print_json if as_json else show_latency)(measure(policy, rows, steps))
+
+
+@app.command()
+def serve(
+    path: PolicyArgument,
+    listen: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help=f"tcp://HOST:PORT; repeatable. Default: {DEFAULT_URL}"),
+    ] = None,
+    backend: BackendOption = "auto",
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Allow an address beyond loopback.")
+    ] = False,
+) -> None:
+    """Serve a policy to td3_serve.Client until interrupted.
+
+    Example: td3 serve policy.onnx --listen tcp://127.0.0.1:7733
+    """
+    from td3_serve.server import Server
+
+    policy = Policy(path, backend)
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with Server(policy, *(listen or ()), insecure=insecure) as server:
+        for url in server.urls:
+            print(f"Serving {path} ({policy.backend}) on {url}", flush=True)
+        while not stop.wait(0.2):  # a signal may reach another thread, and would not end a wait
+            pass
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    """A user's mistake ends in one message and exit status 2."""
+    warnings.showwarning = _show_warning
+    try:
+        app()
+    except (Td3Error, OSError) as error:
+        from td3_serve.display import printable
+
+        named = isinstance(error, OSError) and error.filename and error.strerror
+        message = (
+            f"{error.filename}: {error.strerror}"
+            if isinstance(error, OSError) and named
+            else str(error)
+        )
+        print("error:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+        sys.exit(2)

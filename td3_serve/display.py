@@ -1,0 +1,83 @@
+"""Reports as tables for a terminal. Text from files is shown as text, never as markup."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def show_table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD if header else None, show_header=bool(header), pad_edge=False)
+    cells = [
+        [Text(printable(f"{c:.6g}" if isinstance(c, float) else str(c))) for c in row]
+        for row in rows
+    ]
+    for title in header or [""] * len(cells[0]):
+        table.add_column(title, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    Console().print(table)
+
+
+def _elements(contract: dict[str, Any], kind: str, open_end: str, *more: str) -> list[list[Any]]:
+    size = contract[f"{kind}_size"]
+    names = contract[f"{kind}_names"] or ["unknown"] * size
+    columns = [contract[key] or [None] * size for key in (f"{kind}_low", f"{kind}_high", *more)]
+    return [
+        [i, names[i], *(open_end if column[i] is None else column[i] for column in columns)]
+        for i in range(size)
+    ]
+
+
+def show_summary(summary: dict[str, Any]) -> None:
+    contract = summary["contract"]
+    detail = summary["instruction_set"] or summary["fallback_reason"]
+    checked = (
+        f"checksum {contract['checksum']} and {contract['check_vectors']} check vectors"
+        if contract["sealed"]
+        else "nothing: this is a bare ONNX file, without a contract"
+    )
+    facts = [
+        ("policy", summary["path"]),
+        ("back end", summary["backend"] + (f" ({detail})" if detail else "")),
+        ("verified", checked),
+        ("observations", contract["observation_size"]),
+        ("actions", contract["action_size"]),
+        ("memory", contract["state_size"] or "none"),
+        ("period", f"{contract['period']:g} s" if contract["period"] else "unknown"),
+        *contract["source"].items(),
+    ]
+    show_table(None, facts)
+    if contract["observation_names"] or contract["observation_low"]:
+        header = ["Observation", "Name", "Lowest seen", "Highest seen"]
+        show_table(header, _elements(contract, "observation", "unknown"))
+    if contract["sealed"]:
+        header = ["Action", "Name", "Low", "High", "Safe", "Tolerance"]
+        show_table(header, _elements(contract, "action", "unbounded", "safe_action", "tolerance"))
+    if summary["layers"]:
+        show_table(["Step", "Layer"], enumerate(summary["layers"]))
+
+
+def show_latency(report: dict[str, Any]) -> None:
+    ours = ", ".join(filter(None, [report["backend"], report["instruction_set"]]))
+    labels = {"td3": f"td3 ({ours})", "onnxruntime": "ONNX Runtime"}
+    rows = [
+        [label, *(f"{value:.2f}" for value in report[name].values())]
+        for name, label in labels.items()
+        if report[name]
+    ]
+    show_table(["One step from Python", "median, us", "p99, us", "maximum, us"], rows)
+    comparison = (
+        f"{report['speedup']:.1f} times as fast as ONNX Runtime"
+        if report["speedup"]
+        else "No comparison: ONNX Runtime needs the .onnx export"
+    )
+    print(f"{comparison} ({report['steps']:,} steps on {report['processor']}).")

@@ -1,0 +1,104 @@
+"""A loaded and checked policy."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from td3_serve import _core, backends
+from td3_serve.errors import FallbackWarning, PolicyError, UsageError
+from td3_serve.observation import Floats, as_floats
+
+
+class Policy:
+    """An ONNX or TorchScript policy file. It is immutable, and threads may share it.
+
+    Loading verifies the checksum and runs the file's check vectors on the chosen back end.
+    `instruction_set` forces one of `instruction_sets()` on the native back end.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        backend: str = "auto",
+        device: str = "cpu",
+        *,
+        instruction_set: str | None = None,
+    ) -> None:
+        if device != "cpu":
+            raise PolicyError(f"the device {device!r} is not available: policies run on 'cpu'")
+        self._path = Path(path)
+        try:
+            self._loaded = backends.load(_core.read_file(self._path), backend, instruction_set)
+        except (_core.Error, PolicyError) as error:
+            cause = str(error).replace("td3 import FILE", f"td3 import {self._path}")
+            raise PolicyError(f"{self._path}: {cause}") from None
+        if self.fallback_reason:
+            warnings.warn(
+                f"{self._path}: running on ONNX Runtime, since {self.fallback_reason}",
+                FallbackWarning,
+                stacklevel=2,
+            )
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def contract(self) -> _core.Contract:
+        return self._loaded.core.contract
+
+    @property
+    def backend(self) -> str:
+        """One of "native", "onnxruntime" and "torchscript"."""
+        return self._loaded.backend
+
+    @property
+    def instruction_set(self) -> str | None:
+        """The native back end's kernels; None on another back end."""
+        return self._loaded.core.instruction_set
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why `backend="auto"` did not take the native back end."""
+        return self._loaded.fallback_reason
+
+    @overload
+    def __call__(self, batch: Any) -> Floats: ...
+    @overload
+    def __call__(self, batch: Any, state: Any) -> tuple[Floats, Floats]: ...
+
+    def __call__(self, batch: Any, state: Any = None) -> Floats | tuple[Floats, Floats]:
+        """Actions (B, M) for observations (B, N); with memory, also the next state (B, S).
+
+        A state of zeros starts an episode. A row with a fault gets NaN actions and keeps its state.
+        """
+        contract = self.contract
+        observations = as_floats(batch, "the batch")
+        if observations.ndim != 2 or observations.shape[1] != contract.observation_size:
+            raise UsageError(
+                f"the batch has the shape {observations.shape} instead of "
+                f"(rows, {contract.observation_size}). For one observation, use Runner.step"
+            )
+        shape = (len(observations), contract.state_size)
+        states = np.zeros(shape, np.float32) if state is None else as_floats(state, "the state")
+        if states.shape != shape:
+            raise UsageError(f"the state has the shape {states.shape} instead of {shape}")
+
+        actions = np.empty((len(observations), contract.action_size), np.float32)
+        next_states = np.empty(shape, np.float32)
+        whole_batch = self._loaded.run_batch if len(observations) else None
+        if whole_batch:
+            whole_batch(observations, states, actions, next_states)
+        try:
+            self._loaded.core.run_batch(
+                observations, states, actions, next_states, computed=whole_batch is not None
+            )
+        except _core.Error as error:
+            raise PolicyError(f"{self._path}: the back end failed: {error}") from None
+        return (actions, next_states) if contract.state_size or state is not None else actions
+
+    def __repr__(self) -> str:
+        return f"Policy({str(self._path)!r}, backend={self.backend!r})"
