@@ -1,0 +1,68 @@
+# Sourced by the scripts beside it: makes .venv on first use, builds td3 into it, and activates it.
+# PYTHON chooses the interpreter. The caller has changed to the repository's root.
+
+torch_version=2.13.0
+export ORT_DISABLE_TELEMETRY=1
+
+fail() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+find_python() {
+  for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  fail "td3 needs Python 3.11 or later. Install it, or name it in PYTHON"
+}
+
+pip_install() {
+  python -m pip install --quiet --disable-pip-version-check "$@" >&2
+}
+
+# On Linux the default build of torch brings several GB of CUDA libraries.
+install_torch() {
+  if [ "$(uname -s)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then
+    pip_install "torch==$torch_version"
+  elif ! pip_install "torch==$torch_version+cpu" 2>/dev/null; then
+    pip_install "torch==$torch_version+cpu" --index-url https://download.pytorch.org/whl/cpu
+  fi
+}
+
+# Installs td3's dependencies and the named dependency groups, unless they are as they were.
+install_requirements() {
+  local wanted=".venv/requirements-$(IFS=-; echo "$*").txt"
+  python - "$@" >"$wanted.new" <<'PYTHON'
+import sys, tomllib
+with open("pyproject.toml", "rb") as file:
+    project = tomllib.load(file)
+groups = [project["dependency-groups"][name] for name in sys.argv[1:]]
+print(*project["project"]["dependencies"], *sum(groups, []), sep="\n")
+PYTHON
+  echo "torch==$torch_version" >>"$wanted.new"
+  if ! cmp -s "$wanted" "$wanted.new"; then
+    echo "Installing dependencies into .venv" >&2
+    install_torch
+    pip_install -r "$wanted.new"
+  fi
+  mv "$wanted.new" "$wanted"
+}
+
+# set_up_environment WERROR [GROUP]...
+set_up_environment() {
+  local werror=$1 python
+  shift
+  command -v "${CXX:-c++}" >/dev/null || fail "td3 needs a C++17 compiler: install g++ or clang++"
+  if [ ! -x .venv/bin/pip ]; then
+    python=$(find_python)
+    "$python" -m venv .venv || fail "could not make .venv. On Debian, install python3-venv"
+  fi
+  source .venv/bin/activate
+  install_requirements build "$@"
+  echo "Building td3" >&2
+  pip_install --no-build-isolation --no-deps --editable . \
+    --config-settings build-dir=build/python --config-settings "cmake.define.TD3_WERROR=$werror"
+}

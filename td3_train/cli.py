@@ -1,0 +1,172 @@
+"""The `td3` command: td3_serve's commands, and those that make a policy.
+
+Each imports what it needs when it runs, so that `--help` stays quick.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from td3_serve.cli import BackendOption, JsonOption, app, main, print_json
+from td3_serve.errors import UsageError
+
+__all__ = ["main"]
+
+_ENV_HELP = "A gymnasium id, module:Id or file.py:function."
+
+Source = Annotated[
+    Path, typer.Argument(metavar="RUN|POLICY", help="A run folder or a policy file.")
+]
+CheckpointOption = Annotated[
+    str | None, typer.Option(metavar="best|latest", help="Of a run. Default: best.")
+]
+ActorOption = Annotated[str, typer.Option(metavar="main|optimistic", help="Of an OPARL run.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="Default: runs/demo.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Env steps to train for.")] = 12_000,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Train on Pendulum, export, run the policy in closed loop, and show its latency.
+
+    Example: td3 demo
+    """
+    from td3_train.demo import demo
+
+    demo(out, steps, seed)
+
+
+@app.command()
+def train(
+    env: Annotated[str | None, typer.Argument(metavar="ENV", help=_ENV_HELP)] = None,
+    preset: Annotated[
+        str | None, typer.Option(help="td3 (the default), huber, tiny, compact, ddpg or oparl.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="F.toml", help="Settings.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="One setting; repeatable."),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The run's total. Default: 1000000.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="auto|cpu|cuda")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="F.npz", help="Logged transitions to start from.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Default: runs/ENV-PRESET-seedS.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+) -> None:
+    """Train an actor into a run folder.
+
+    Example: td3 train Pendulum-v1 --preset huber --steps 10000 --out runs/pendulum
+    """
+    from td3_train.settings import parse_assignments
+
+    flags = {"env": env, "preset": preset, "steps": steps, "seed": seed, "device": device}
+    settings = parse_assignments(assignments or ())
+    settings |= {name: value for name, value in flags.items() if value is not None}
+
+    from td3_train.trainer import train
+
+    run = train(config=config, data=data, out=out, resume=resume, **settings)
+    best = "" if run.best_return is None else f", best evaluation {run.best_return:.1f}"
+    print(f"{run.path}: {run.agent.steps} steps{best}")
+
+
+@app.command()
+def export(
+    source: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help=".onnx or .pt")],
+    checkpoint: CheckpointOption = None,
+    actor: ActorOption = "main",
+    static: Annotated[bool, typer.Option("--static", help="Fix the batch at 1.")] = False,
+) -> None:
+    """Write a policy file: ONNX, or TorchScript.
+
+    Example: td3 export runs/pendulum -o policy.onnx
+    """
+    from td3_train.exporters import export
+
+    print(export(source, output, checkpoint=checkpoint, actor=actor, static=static))
+
+
+@app.command(name="eval")
+def evaluate(
+    source: Source,
+    env: Annotated[
+        str | None, typer.Option(help=f"{_ENV_HELP} Default: the one trained on.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="env_kwargs.KEY=VALUE", help="For the env.")
+    ] = None,
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000)] = 10,
+    seed: Annotated[int, typer.Option(min=0, help="Episode i has this seed plus i.")] = 0,
+    max_steps: Annotated[
+        int | None, typer.Option(min=1, help="Cut an episode here. Default: 10000, or the run's.")
+    ] = None,
+    checkpoint: CheckpointOption = None,
+    actor: ActorOption = "main",
+    backend: BackendOption = "auto",
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help=".mp4, .webm or .gif")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run episodes without exploration noise, and report their returns.
+
+    Example: td3 eval policy.onnx --episodes 100
+    """
+    import contextlib
+    import sys
+
+    from td3_train.evaluate import evaluate
+    from td3_train.reporter import say
+    from td3_train.settings import parse_assignments
+
+    settings = parse_assignments(assignments or ())
+    if settings.keys() - {"env_kwargs"} or not isinstance(settings.get("env_kwargs", {}), dict):
+        raise UsageError("here --set takes only env_kwargs.KEY=VALUE")
+    with contextlib.redirect_stdout(sys.stderr):  # what an env prints is no part of the result
+        report = evaluate(
+            source,
+            env=env,
+            env_kwargs=settings.get("env_kwargs"),
+            episodes=episodes,
+            seed=seed,
+            max_steps=max_steps,
+            checkpoint=checkpoint,
+            actor=actor,
+            backend=backend,
+            video=video,
+        )
+    if "checkpoint" in report:
+        say(
+            f"Took the {report['checkpoint']} checkpoint: the {actor} actor at step "
+            f"{report['step']}"
+        )
+    if as_json:
+        print_json(report)
+    else:
+        print(
+            f"Mean return {report['mean_return']:.1f} +- {report['std_return']:.1f} "
+            f"over {episodes} episodes of {report['env']}"
+        )
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("curves.png"),
+    metric: Annotated[str, typer.Option(help="A column of metrics.csv.")] = "eval_return",
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed share a curve, with a band.
+
+    Example: td3 plot runs/* -o curves.png
+    """
+    from td3_train.plot import curves, draw
+
+    draw(curves(runs, metric), metric, output)
+    print(output)

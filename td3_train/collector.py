@@ -1,0 +1,116 @@
+"""Steps the env with the agent's actions, and puts it back where it was when a run resumes."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from td3_train.agent import Agent
+from td3_train.checkpoint import Arrays, Checkpoint
+from td3_train.envs.stream import Stream, Transition
+
+_LONGEST_TRACE = 100_000
+
+
+def _fingerprint(observation: NDArray[Any], reward: Any = 0.0) -> int:
+    return zlib.crc32(observation.tobytes() + np.asarray(reward, np.float64).tobytes())
+
+
+class Collector:
+    """An env's state cannot be saved without pickling it. So each episode gets a seed of its own,
+    and a checkpoint holds the running episode's actions, which bring a deterministic env back.
+    """
+
+    def __init__(self, agent: Agent, stream: Stream) -> None:
+        self._agent = agent
+        self._stream = stream
+        self._starts = 0
+        # None where the episode cannot be replayed.
+        self._actions: list[NDArray[Any]] | None = None
+        self._fingerprints: list[int] = []
+        self._running: dict[int, tuple[float, int]] = {}
+        self.episodes = 0
+
+    @property
+    def between_episodes(self) -> bool:
+        return self._stream.stopped
+
+    def _seed(self) -> int:
+        entropy = np.random.SeedSequence([self._agent.config.seed, self._starts])
+        return int(entropy.generate_state(1)[0] >> 2)  # some envs take only 31 bits
+
+    def step(self) -> list[Transition]:
+        stream, act = self._stream, self._agent.act
+        if stream.stopped:
+            self._starts += 1
+            stream.start(self._seed())
+            self._actions = None if stream.is_vector else []
+            self._fingerprints = [_fingerprint(o) for o in stream.observations if o is not None]
+        return stream.step(
+            [None if o is None else act(o, env_index=i) for i, o in enumerate(stream.observations)]
+        )
+
+    def store(self, transition: Transition) -> tuple[float, int] | None:
+        """Hand it to the agent. Gives the return and length of the episode, if this ended it."""
+        index = transition.env_index
+        self._agent.observe(*transition[1:], env_index=index)
+        reward = float(np.asarray(transition.reward).item())
+        if self._actions is not None and len(self._actions) < _LONGEST_TRACE:
+            self._actions.append(transition.action)
+            self._fingerprints.append(_fingerprint(transition.next_obs, reward))
+        else:
+            self._actions = None
+        earned, length = self._running.pop(index, (0.0, 0))
+        if transition.terminated or transition.truncated:
+            self.episodes += 1
+            return earned + reward, length + 1
+        self._running[index] = earned + reward, length + 1
+        return None
+
+    def abandon_episodes(self) -> None:
+        """As at a time limit: what was learnt from them stays."""
+        self._agent.reset()
+        self._stream.stopped = True
+        self._actions = None
+        self._running.clear()
+
+    def capture(self) -> tuple[dict[str, Any], Arrays]:
+        arrays: Arrays = {}
+        if self._running and self._actions:
+            arrays["trace.actions"] = np.stack(self._actions)
+            arrays["trace.fingerprints"] = np.array(self._fingerprints, np.int64)
+        running = sorted([index, *tally] for index, tally in self._running.items())
+        return {"starts": self._starts, "episodes": self.episodes, "running": running}, arrays
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.state["collector"]
+        self._starts, self.episodes = state["starts"], state["episodes"]
+        self._running = {index: (earned, length) for index, earned, length in state["running"]}
+        if "trace.actions" in checkpoint.names:
+            self._actions = list(checkpoint["trace.actions"])
+            self._fingerprints = checkpoint["trace.fingerprints"].tolist()
+
+    def resume_episode(self) -> bool:
+        """After `restore`. False if an episode was running and has to start again."""
+        was_running = bool(self._running)
+        if was_running and self._agent.config.replay_episode and self._replay():
+            return True
+        self.abandon_episodes()
+        return not was_running
+
+    def _replay(self) -> bool:
+        """An action is only repeated while the env has given, bit for bit, what it gave before."""
+        stream = self._stream
+        if not self._actions or stream.is_vector:
+            return False
+        stream.start(self._seed())
+        if [_fingerprint(o) for o in stream.observations if o is not None] != self._fingerprints[
+            :1
+        ]:
+            return False
+        for action, expected in zip(self._actions, self._fingerprints[1:], strict=True):
+            (step,) = stream.step([action])
+            if stream.stopped or _fingerprint(step.next_obs, step.reward) != expected:
+                return False
+        return True

@@ -1,0 +1,190 @@
+"""The TD3 update. Every preset is a setting of this one learner."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from td3_serve.errors import UsageError
+from td3_train.config import Config
+from td3_train.errors import TrainingError
+from td3_train.networks import Actor, Critics
+
+
+class Batch(NamedTuple):
+    """Transitions as the networks take them: features normalised, actions in [-1, 1]."""
+
+    features: Tensor  # (B, F)
+    actions: Tensor  # (B, M)
+    returns: Tensor  # (B,), discounted over the window's k steps
+    next_features: Tensor  # (B, F), k steps on
+    discounts: Tensor  # (B,), gamma^k, or 0 after a termination
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Of one update. The actors' are None where the delay skipped them."""
+
+    critic: float
+    q_value: float
+    actor: float | None = None
+    optimistic_actor: float | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Copies of some critics, with their targets and their optimiser's moments."""
+
+    members: tuple[int, ...]
+    tensors: dict[str, Tensor]
+
+
+def _adam(network: nn.Module, rate: float) -> torch.optim.Adam:
+    optimizer = torch.optim.Adam(network.parameters(), lr=rate, fused=True)
+    # Adam would make these at its first step. Made now, a checkpoint always has the same tensors.
+    for parameter in network.parameters():
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return optimizer
+
+
+def _descend(optimizer: torch.optim.Optimizer, loss: Tensor, name: str) -> float:
+    """Only this optimiser's parameters get a gradient, so an actor's loss never moves a critic."""
+    value = loss.item()
+    if not math.isfinite(value):
+        raise TrainingError(
+            f"the {name} loss is {value}: training has diverged. Try a lower learning rate, "
+            "a lower reward_scale, or normalize_observations=true"
+        )
+    parameters = optimizer.param_groups[0]["params"]
+    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+        parameter.grad = gradient.contiguous()
+    optimizer.step()
+    return value
+
+
+class Learner:
+    def __init__(self, features: int, actions: int, config: Config, device: torch.device) -> None:
+        self.config = config
+        self.updates = 0
+        random = torch.Generator().manual_seed(config.seed)
+        self.actor = Actor(
+            [features, *config.actor_hidden, actions], config.actor_activation, random
+        ).to(device)
+        self.critics = Critics(
+            config.critics,
+            [features + actions, *config.critic_hidden, 1],
+            config.critic_activation,
+            config.critic_init,
+            random,
+        ).to(device)
+        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.optimistic_actor = copy.deepcopy(self.actor) if config.optimistic_actor else None
+        self._optimizers = {
+            "actor": _adam(self.actor, config.actor_lr),
+            "critics": _adam(self.critics, config.critic_lr),
+        }
+        if self.optimistic_actor:
+            self._optimizers["optimistic_actor"] = _adam(self.optimistic_actor, config.actor_lr)
+        self.members = self._valid(config.critic_members)
+
+    def update(self, batch: Batch, noise: Tensor) -> Losses:
+        """`noise` is standard normal, drawn for each row and dimension of the actions."""
+        config, members = self.config, self.members
+
+        target = self.target_values(batch, noise)
+        values = self.critics(batch.features, batch.actions, members)
+        distance = functional.huber_loss if config.loss == "huber" else functional.mse_loss
+        loss = distance(values, target.expand_as(values)) * len(members)  # each critic's own mean
+        critic_loss = _descend(self._optimizers["critics"], loss, "critic")
+        self.updates += 1
+
+        actor_loss = optimistic_loss = None
+        actors_turn = self.updates % config.policy_delay == 0
+        if actors_turn:
+            judges = members[:1] if config.actor_objective == "first" else members
+            worth = self.critics(batch.features, self.actor(batch.features), judges).amin(0)
+            actor_loss = _descend(self._optimizers["actor"], -worth.mean(), "actor")
+        if actors_turn and self.optimistic_actor:
+            worth = self.critics(
+                batch.features, self.optimistic_actor(batch.features), members
+            ).amax(0)
+            optimistic_loss = _descend(self._optimizers["optimistic_actor"], -worth.mean(), "actor")
+        if actors_turn or config.target_update == "every_update":
+            self._move_targets()
+        if self.optimistic_actor and self.updates % config.optimistic_reset == 0:
+            self.optimistic_actor.load_state_dict(self.actor.state_dict())
+        return Losses(critic_loss, values.detach().mean().item(), actor_loss, optimistic_loss)
+
+    @torch.no_grad()
+    def target_actions(self, next_features: Tensor, noise: Tensor) -> Tensor:
+        limit = self.config.target_noise_clip
+        smoothing = (noise * self.config.target_noise).clamp(-limit, limit)
+        return torch.clamp(self.target_actor(next_features) + smoothing, -1, 1)
+
+    @torch.no_grad()
+    def target_values(self, batch: Batch, noise: Tensor) -> Tensor:
+        actions = self.target_actions(batch.next_features, noise)
+        future: Tensor = self.target_critics(batch.next_features, actions, self.members).amin(0)
+        return batch.returns * self.config.reward_scale + batch.discounts * future
+
+    @torch.no_grad()
+    def _move_targets(self) -> None:
+        targets: list[Tensor] = [*self.target_actor.parameters(), *self.target_critics.parameters()]
+        sources: list[Tensor] = [*self.actor.parameters(), *self.critics.parameters()]
+        torch._foreach_lerp_(targets, sources, self.config.tau)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint needs, by name. These are the live tensors, not copies."""
+        tensors = {}
+        for owner in (*self._optimizers, "target_actor", "target_critics"):
+            for name, parameter in getattr(self, owner).named_parameters():
+                tensors[f"{owner}.{name}"] = parameter.detach()
+                if owner in self._optimizers:
+                    for key, value in self._optimizers[owner].state[parameter].items():
+                        tensors[f"adam.{owner}.{name}.{key}"] = value
+        return tensors
+
+    def _per_member(self) -> Iterator[tuple[str, Tensor]]:
+        return ((n, t) for n, t in self.tensors().items() if "critics." in n and t.ndim)
+
+    def _valid(self, members: Iterable[int] | None) -> tuple[int, ...]:
+        everyone = range(self.config.critics)
+        chosen = tuple(sorted(set(everyone if members is None else members)))
+        if not chosen or any(member not in everyone for member in chosen):
+            raise UsageError(f"choose critics from 0 to {len(everyone) - 1}, not {list(chosen)}")
+        return tuple(map(int, chosen))
+
+    def choose(self, members: Sequence[int] | None) -> None:
+        self.members = self._valid(members)
+        self._halt_the_others()
+
+    def _halt_the_others(self) -> None:
+        """Without a gradient, Adam's momentum would still carry them on."""
+        others = [member for member in range(self.config.critics) if member not in self.members]
+        for name, tensor in self._per_member():
+            if name.endswith(".exp_avg"):
+                tensor[others] = 0
+
+    def snapshot(self, members: Sequence[int] | None) -> Snapshot:
+        chosen = self._valid(members)
+        return Snapshot(chosen, {name: t[list(chosen)] for name, t in self._per_member()})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        chosen = list(self._valid(snapshot.members))
+        live = dict(self._per_member())
+        shapes = [{n: t.shape[1:] for n, t in each.items()} for each in (live, snapshot.tensors)]
+        if shapes[0] != shapes[1]:
+            raise UsageError("the snapshot is of critics with other widths")
+        for name, tensor in live.items():
+            tensor[chosen] = snapshot.tensors[name].to(tensor.device)
+        self._halt_the_others()

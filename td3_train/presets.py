@@ -1,0 +1,48 @@
+"""Named sets of settings for the one learner. Each lists what differs from Config's defaults."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "td3": {},
+    "huber": {
+        "loss": "huber",
+        "buffer_size": 50_000,
+        "warmup_steps": 1_000,
+        "exploration_noise": 0.2,
+        "eval_every": 1_000,
+        "eval_episodes": 5,
+    },
+    "tiny": {
+        "actor_hidden": (64,),
+        "critic_hidden": (64, 64),
+        "actor_lr": 1e-3,
+        "critic_lr": 1e-3,
+        "gamma": 0.98,
+        "tau": 0.02,
+        "batch_size": 32,
+        "buffer_size": 30_000,
+        "policy_delay": 10,
+        "target_update": "every_update",
+        "learning_starts": 60,
+    },
+    "compact": {
+        "actor_hidden": (256, 128),
+        "critic_hidden": (256, 128),
+        "actor_lr": 1e-3,
+        "critic_lr": 1e-3,
+        "batch_size": 100,
+        "warmup_steps": 1_000,
+        "warmup_kind": "gaussian",
+    },
+    "ddpg": {"critics": 1, "target_noise": 0.0, "policy_delay": 1},
+    "oparl": {
+        "critics": 5,
+        "critic_activation": "silu",
+        "critic_init": "normal",
+        "actor_objective": "min",
+        "optimistic_actor": True,
+    },
+}
+
+# Presets whose learning starts at a number of batches, whatever the batch size is set to.
+LEARNING_STARTS_IN_BATCHES = {"compact": 10}

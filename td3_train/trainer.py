@@ -1,0 +1,215 @@
+"""`train`: sets up a new or resumed run, and hands it to the loop."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import torch
+from gymnasium.vector import VectorEnv
+
+from td3_serve.errors import UsageError, listing
+from td3_train import run_folder
+from td3_train.agent import Agent
+from td3_train.checkpoint import open_checkpoint
+from td3_train.config import Config
+from td3_train.envs import AnyEnv, single_spaces
+from td3_train.envs.facts import read_facts, registered_id
+from td3_train.envs.make import absolute_name, make_env, short_name
+from td3_train.envs.stream import Stream
+from td3_train.envs.wrappers import Unwrapping, unwrap
+from td3_train.files import write_atomically
+from td3_train.loop import Callback, Loop
+from td3_train.reporter import Reporter
+from td3_train.settings import Settings, amend, merge, read_settings, resolve, to_toml
+from td3_train.spaces import Interface
+from td3_train.trained import read_description
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, usable as a path, and the agent as training left it."""
+
+    path: Path
+    agent: Agent
+    best_return: float | None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def train(
+    env: "str | AnyEnv | None" = None,
+    preset: str | None = None,
+    *,
+    config: PathLike | None = None,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    callback: Callback | None = None,
+    eval_env: "AnyEnv | None" = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Do what `td3 train` does. `settings` win over the TOML file `config`, and that over `preset`.
+
+    `env` is a name or an env object. An object is also used to evaluate, between episodes, unless
+    there is an `eval_env`; both stay the caller's to close.
+    """
+    named = {"preset": preset, "env": env if isinstance(env, str) else None}
+    given = merge(
+        read_settings(Path(config)) if config else {},
+        settings,
+        {name: value for name, value in named.items() if value is not None},
+    )
+    if isinstance(given.get("env"), str):
+        given["env"] = absolute_name(given["env"])
+    own_env = None if env is None or isinstance(env, str) else _checked_object(env, given)
+    folder = Path(out) if out else _default_folder(resolve(given), own_env)
+    reporter = Reporter(progress)
+
+    with ExitStack() as stack:
+        setup = _Setup(stack, folder, own_env, eval_env, reporter)
+        agent, loop = setup.resume(given) if resume else setup.start(given, data)
+        run_folder.remove_leftovers(folder)
+        write_atomically(folder / run_folder.CONFIG, to_toml(agent.config).encode())
+        run_folder.record_versions(folder, agent.steps)
+        with _torch_threads(agent.config.threads):
+            loop.run(callback)
+    if agent.updates == 0:
+        warnings.warn(
+            f"the actor is untrained: learning starts at step {agent.config.first_update}, and the "
+            f"run stopped at {agent.steps}",
+            stacklevel=2,
+        )
+    return Run(folder, agent, loop.best_return)
+
+
+def _checked_object(env: Any, given: Settings) -> AnyEnv:
+    if not isinstance(env, gymnasium.Env | VectorEnv):
+        raise UsageError(f"the env must be a name or a gymnasium env, not {type(env).__name__}")
+    if given.get("env_kwargs"):
+        raise UsageError("env_kwargs are for an env that td3 makes, and this one is made already")
+    given.pop("env", None)
+    return env
+
+
+def _default_folder(config: Config, own_env: "AnyEnv | None") -> Path:
+    if own_env is None and config.env is None:
+        raise UsageError("name an env to train on, or with --resume the run's folder in --out")
+    name = short_name(config.env or "") if own_env is None else type(own_env.unwrapped).__name__
+    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{name}-{config.preset}-seed{config.seed}"))
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@dataclass
+class _Setup:
+    """Everything that can be refused is, before anything is written."""
+
+    stack: ExitStack
+    folder: Path
+    own_env: "AnyEnv | None"
+    eval_env: "AnyEnv | None"
+    reporter: Reporter
+
+    def start(self, given: Settings, data: PathLike | None) -> tuple[Agent, Loop]:
+        config = resolve(given)
+        self._expect_free()
+        found = self._open_env(config.env, config)
+        if found.normalizes and not config.normalize_observations:
+            if given.get("normalize_observations") is not None:
+                raise UsageError(
+                    "the env has NormalizeObservation, so normalize_observations is on"
+                )
+            config = config.model_copy(update={"normalize_observations": True})
+        if self.own_env is not None:
+            config = config.model_copy(update={"env": registered_id(found)})
+        to_toml(config)
+        agent = Agent._new(
+            config, Interface.of(*single_spaces(found.env), config, read_facts(found))
+        )
+        if data:
+            self.reporter.say(f"Read {agent.add_data(data):,} transitions from {data}")
+        loop = self._loop(agent, found)
+
+        self.stack.enter_context(run_folder.sole_writer(self.folder))
+        self._expect_free()
+        loop.save()  # first, so that a run that exists at all can be resumed
+        self.reporter.say(f"Training {config.preset} for {config.steps} steps in {self.folder}")
+        return agent, loop
+
+    def resume(self, given: Settings) -> tuple[Agent, Loop]:
+        run_folder.expect_run(self.folder)
+        self.stack.enter_context(run_folder.sole_writer(self.folder))
+        file = self.folder / run_folder.CONFIG
+        changes = merge(read_settings(file) if file.exists() else {}, given)
+        with open_checkpoint(self.folder / run_folder.LATEST) as checkpoint:
+            before, _ = read_description(checkpoint)
+            # A checkpoint never chooses code to run: the name comes from the user or the config.
+            name = changes.get("env") or (before.env if before.env in gymnasium.registry else None)
+            if name and before.env and short_name(name) != short_name(before.env):
+                raise UsageError(f"{self.folder} was trained on {before.env}, not on {name}")
+            config = amend(before, changes)
+            if config.steps < checkpoint.state["steps"]:
+                raise UsageError(
+                    f"{self.folder} is at step {checkpoint.state['steps']} already, and --steps "
+                    f"{config.steps} is the run's total. Give a larger one"
+                )
+            found = self._open_env(name, config)
+            agent = Agent._restored(checkpoint, changes)
+            agent._interface.expect_fit(*single_spaces(found.env))
+            loop = self._loop(agent, found)
+            loop.restore(checkpoint)
+        loop.resume_episode()
+        self.reporter.say(f"Resuming {self.folder} at step {agent.steps} of {config.steps}")
+        return agent, loop
+
+    def _expect_free(self) -> None:
+        if run_folder.holds_run(self.folder):
+            raise UsageError(
+                f"{self.folder} already holds a run. Go on with --resume, or choose another --out"
+            )
+
+    def _make(self, name: str | None, config: Config) -> AnyEnv:
+        if name is None:
+            raise UsageError("name an env to train on, as in `td3 train Pendulum-v1`")
+        return self.stack.enter_context(closing(make_env(name, config.env_kwargs)))
+
+    def _open_env(self, name: str | None, config: Config) -> Unwrapping:
+        found = unwrap(self._make(name, config) if self.own_env is None else self.own_env)
+        if found.remaining:
+            warnings.warn(
+                f"wrappers may change observations, actions or the period: "
+                f"{listing(found.remaining)}. "
+                "The exported policy lacks them, so the robot's code must do the same as they do",
+                stacklevel=2,
+            )
+        return found
+
+    def _loop(self, agent: Agent, found: Unwrapping) -> Loop:
+        flatten = agent._interface.observations.flatten
+        stream = eval_stream = Stream(found.env, flatten)
+        second = self.eval_env
+        if second is None and self.own_env is None and agent.config.eval_episodes:
+            second = self._make(agent.config.env, agent.config)
+        # A function that returns the same robot each time must not have it reset mid-episode.
+        if second is not None and second.unwrapped is not found.env.unwrapped:
+            eval_stream = Stream(unwrap(second).env, flatten)
+            agent._interface.expect_fit(*single_spaces(eval_stream.env))
+        return Loop(agent, stream, eval_stream, self.folder, self.reporter)
