@@ -1,0 +1,28 @@
+find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h REQUIRED NO_CMAKE_FIND_ROOT_PATH)
+
+# Only doctest's own folder is put on the path: a cross build must not see the host's headers.
+file(COPY ${DOCTEST_INCLUDE_DIR}/doctest/doctest.h DESTINATION include/doctest)
+
+add_library(td3_test_support OBJECT main.cpp models.cpp)
+target_include_directories(td3_test_support SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/include)
+target_include_directories(td3_test_support PUBLIC ../src)
+target_link_libraries(td3_test_support PUBLIC td3::td3)
+target_compile_options(td3_test_support PUBLIC -O1)
+
+function(td3_add_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE td3_test_support)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+td3_add_test(unit_tests contract_test.cpp guard_test.cpp kernels_test.cpp reader_test.cpp)
+
+# Linked with the flag too, which makes the process flush denormals.
+td3_add_test(fast_math_tests fast_math_test.cpp)
+target_compile_options(fast_math_tests PRIVATE -ffast-math)
+target_link_options(fast_math_tests PRIVATE -ffast-math)
+
+# Sanitizers bring their own malloc, and an emulator makes system calls of its own.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT TD3_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  td3_add_test(real_time_tests real_time_test.cpp)
+endif()

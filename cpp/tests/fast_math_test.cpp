@@ -1,0 +1,28 @@
+// Compiled and linked with -ffast-math, as many controllers are.
+#include <doctest/doctest.h>
+
+#include <cstring>
+
+#include "models.hpp"
+#include "td3/runner.hpp"
+
+#ifndef __FAST_MATH__
+#error "this test only means something with -ffast-math"
+#endif
+
+TEST_CASE("R1: a caller built with -ffast-math still gets the fault") {
+  for (const std::uint32_t bits : {0x7FC00000u, 0xFFC00001u, 0x7F800000u, 0xFF800000u}) {
+    for (int element = 0; element < 2; ++element) {
+      td3::Runner runner(test::accumulator());
+      test::Floats good = {1, 1}, observation = good, action(2);
+      std::memcpy(observation.data() + element, &bits, sizeof bits);
+      CHECK(runner.step(good, action).ok());
+      const td3::Status status = runner.step(observation, action);
+      CHECK(status.fault == td3::Fault::non_finite_observation);
+      CHECK(status.element == element);
+      CHECK(action == test::Floats{2, 2});
+      CHECK(runner.step(good, action).ok());
+      CHECK(action == test::Floats{4, 4});
+    }
+  }
+}

@@ -1,0 +1,104 @@
+// Steps in a child process that the kernel kills at its first system call, and that counts mallocs.
+#include <doctest/doctest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <limits>
+
+#include "models.hpp"
+#include "td3/runner.hpp"
+
+namespace {
+volatile std::size_t heap_calls = 0;
+}
+
+extern "C" {
+void* __libc_malloc(std::size_t);
+void* __libc_calloc(std::size_t, std::size_t);
+void* __libc_realloc(void*, std::size_t);
+void* __libc_memalign(std::size_t, std::size_t);
+void __libc_free(void*);
+
+void* malloc(std::size_t size) noexcept { return ++heap_calls, __libc_malloc(size); }
+void* calloc(std::size_t n, std::size_t size) noexcept {
+  return ++heap_calls, __libc_calloc(n, size);
+}
+void* realloc(void* old, std::size_t size) noexcept {
+  return ++heap_calls, __libc_realloc(old, size);
+}
+void* aligned_alloc(std::size_t to, std::size_t size) noexcept {
+  return ++heap_calls, __libc_memalign(to, size);
+}
+int posix_memalign(void** block, std::size_t to, std::size_t size) noexcept {
+  return (*block = aligned_alloc(to, size)) ? 0 : ENOMEM;
+}
+void free(void* block) noexcept { ++heap_calls, __libc_free(block); }
+}
+
+namespace {
+
+enum Outcome { clean, used_the_heap, wrong_result, no_filter, made_a_system_call };
+
+bool forbid_system_calls() {
+  sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
+                         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+                         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS)};
+  const sock_fprog program = {4, rules};
+  return prctl(PR_SET_DUMPABLE, 0) == 0 && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
+}
+
+template <class Work>
+Outcome watched(Work work) {
+  const pid_t child = fork();
+  if (child == 0) {
+    if (!forbid_system_calls()) _exit(no_filter);
+    heap_calls = 0;
+    const bool right = work();
+    _exit(heap_calls ? used_the_heap : right ? clean : wrong_result);
+  }
+  int status = 0;
+  REQUIRE(waitpid(child, &status, 0) == child);
+  if (WIFEXITED(status)) return static_cast<Outcome>(WEXITSTATUS(status));
+  return WTERMSIG(status) == SIGSYS ? made_a_system_call : wrong_result;
+}
+
+/// Good steps, held faults, latches and resets.
+Outcome step_many_times(const td3::Policy& policy) {
+  td3::Runner runner(policy);
+  test::Floats observation(policy.observation_size(), 0.25f), action(policy.action_size());
+  return watched([&] {
+    int good = 0;
+    for (int step = 0; step < 100'000; ++step) {
+      observation[0] = step % 100 >= 90 ? std::numeric_limits<float>::quiet_NaN() : 0.5f;
+      good += runner.step(observation, action).ok();
+      if (step % 100 == 99) runner.reset();
+    }
+    return good == 90'000;
+  });
+}
+
+}  // namespace
+
+TEST_CASE("the watch sees an allocation and a system call") {
+  CHECK(watched([] { return test::number_field(1, -1).append(99, 'x').size() > 99; }) ==
+        used_the_heap);
+  CHECK(watched([] { return syscall(SYS_getpid) > 0; }) == made_a_system_call);
+}
+
+TEST_CASE("R3: 100,000 steps, the first included, make no allocation and no system call") {
+  std::mt19937 random(3);
+  const test::Network network({17, 130, 130, 6}, "Relu", random);
+  for (const std::string& set : td3::instruction_sets()) {
+    CAPTURE(set);
+    CHECK(step_many_times(td3::Policy::from_bytes(network.file, {set})) == clean);
+  }
+  CHECK(step_many_times(test::accumulator()) == clean);
+}
