@@ -77,7 +77,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 def remove_leftovers(folder: Path) -> None:
     """What a killed writer left half-written: ours, and safetensors' own temporary files."""
-    for pattern in (".*.partial", ".tmp??????"):
+    for pattern in (".*.partial", "tensorboard/.*.partial", ".tmp??????"):
         for leftover in folder.glob(pattern):
             leftover.unlink()
 

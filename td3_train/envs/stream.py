@@ -1,5 +1,6 @@
 """Single envs, and vector envs in each autoreset mode, as one stream of true transitions."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ from td3_serve.errors import UsageError
 from td3_serve.observation import Floats
 from td3_train.envs import AnyEnv, single_spaces
 from td3_train.spaces import Actions
+
+_OVERWRITTEN = (
+    "an episode's final_obs equals the next one's first observation. If the env writes every "
+    "observation into one array, the reset has overwritten it, and wrong steps are learnt: "
+    "return a copy, or use the next-step autoreset mode"
+)
 
 
 class Transition(NamedTuple):
@@ -85,6 +92,8 @@ class Stream:
             after = afters[i]
             if ended[i] and mode == AutoresetMode.SAME_STEP:
                 after = self._flat(_final_observation(info, i))
+                if not terminated[i] and (after == afters[i]).all() and (after != before).any():
+                    warnings.warn(_OVERWRITTEN, stacklevel=1)
             ends = bool(terminated[i]), bool(truncated[i])
             transitions.append(Transition(i, before, actions[i], rewards[i], after, *ends))
         if mode == AutoresetMode.DISABLED and ended.any():

@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def policies():
+    """The folder of real policies from public projects."""
+    default = Path(__file__).parents[2] / "shared" / "policies"
+    folder = Path(os.environ.get("TD3_TEST_POLICIES", default))
+    if not folder.is_dir():
+        pytest.skip(f"no real policies in {folder}: set TD3_TEST_POLICIES")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """A short Pendulum run. Tests must not change it."""
+    from support import SMALL
+
+    from td3_train import train
+
+    names = {"observation_names": ["cos", "sin", "speed"], "action_names": ["torque"]}
+    out = tmp_path_factory.mktemp("pendulum") / "run"
+    return train("Pendulum-v1", steps=400, out=out, **SMALL, **names)
+
+
+@pytest.fixture(scope="session")
+def policy_file(run):
+    from td3_train import export
+
+    return export(run, run.path.parent / "policy.onnx")
+
+
+@pytest.fixture(scope="session")
+def memory_file(tmp_path_factory):
+    """A policy with a history of 3 and its previous action: 2 observations, 3 actions."""
+    from support import uneven_agent
+
+    from td3_train import export
+
+    agent = uneven_agent(history=3, previous_action=True)
+    return export(agent, tmp_path_factory.mktemp("memory") / "memory.onnx")

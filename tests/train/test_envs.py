@@ -1,0 +1,224 @@
+import json
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+import toy_envs
+from gymnasium import wrappers
+from gymnasium.spaces import Box, Tuple
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from support import SMALL, TOY_ENVS, stored
+from toy_envs import Clock, Follow, OneArrayClock, Sampled
+
+from td3_serve import Policy, Runner
+from td3_train import export, train
+from td3_train.evaluate import evaluate
+
+
+@pytest.fixture
+def short_run(tmp_path):
+    return lambda env, **settings: train(
+        env, out=tmp_path / "run", **SMALL | {"steps": 60} | settings
+    )
+
+
+def exported(run):
+    return Policy(export(run, run.path / "p.onnx", checkpoint="latest"))
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_t2_only_true_transitions_are_stored_in_each_autoreset_mode(short_run, mode, kind):
+    env = kind([Clock, Clock, lambda: Clock(3, terminates=True)], autoreset_mode=mode)
+    try:
+        features, _, returns, next_features, discounts = stored(short_run(env, gamma=0.5).agent)
+    finally:
+        env.close()
+    rows = zip(np.ravel(features), returns, np.ravel(next_features), discounts, strict=True)
+    assert set(rows) == {(0, 1, 1, 0.5), (1, 1, 2, 0.5), (2, 1, 3, 0)}
+    assert len(returns) == 60
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_env_by_name_trains_and_evaluates(short_run, mode):
+    run = short_run(f"{TOY_ENVS}:vector", env_kwargs={"mode": mode.value}, history=2)
+    features, *_, next_features, _ = stored(run.agent)
+    assert {(*a, *b) for a, b in zip(features, next_features, strict=True)} == {
+        (0, 0, 0, 1),
+        (0, 1, 1, 2),
+    }
+    assert evaluate(run.path, episodes=5)["returns"] == [2] * 5
+
+
+def test_an_env_may_reuse_its_array(short_run):
+    features, _, _, next_features, _ = stored(short_run(OneArrayClock()).agent)
+    assert (features[:3], next_features[:3]) == ([[0], [1], [0]], [[1], [2], [1]])
+
+
+def test_a_final_observation_that_the_reset_overwrote_is_pointed_out(short_run):
+    with pytest.warns(UserWarning, match="overwritten"):
+        short_run(SyncVectorEnv([OneArrayClock], autoreset_mode=AutoresetMode.SAME_STEP))
+
+
+@pytest.mark.parametrize("name", ["toy_envs:Clock-v0", f"{TOY_ENVS}:Clock"])
+def test_a_named_env_takes_keyword_arguments(short_run, name):
+    run = short_run(name, env_kwargs={"length": 7})
+    assert run.best_return == 7
+    assert evaluate(run.path, episodes=1)["returns"] == [7]
+    assert evaluate(exported(run).path, env=name, episodes=1)["returns"] == [7]
+
+
+def test_a_policy_file_cannot_name_code_to_run(short_run):
+    with pytest.raises(ValueError, match=r"--env. It was trained on 'toy_envs.py:Clock'"):
+        evaluate(exported(short_run(f"{TOY_ENVS}:Clock")).path)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Sampled(Box(0, 255, (3, 2, 2), np.uint8), Box(-1, 3, (2, 2), np.float64)),
+        lambda: Sampled(Box(-1, 1, ()), Box(-1, 1, ())),
+        lambda: Sampled(Tuple([Box(-1, 1, (2,)), Box(-1, 1, (3,))])),
+        toy_envs.nested,
+    ],
+)
+def test_the_runner_takes_observations_as_the_env_gives_them(short_run, make):
+    env = make()
+    run = short_run(env, normalize_observations=True)
+    runner = Runner(exported(run))
+    for seed in range(3):
+        observation, _ = env.reset(seed=seed)
+        expected = run.agent.act(observation, explore=False)
+        np.testing.assert_allclose(runner.step(observation), expected.ravel(), atol=1e-5)
+
+
+def test_terms_and_elements_of_a_nested_space_are_named(short_run):
+    contract = exported(short_run(toy_envs.nested())).contract
+    assert {n: s.stop - s.start for n, s in contract.observation_terms.items()} == {
+        "arm.q": 2,
+        "arm.grip": 1,
+        "pair.0": 4,
+        "pair.1": 1,
+    }
+    assert contract.observation_names[:3] == ["arm.q.0", "arm.q.1", "arm.grip"]
+
+
+@pytest.mark.parametrize("make", [Follow, lambda: SyncVectorEnv([Follow] * 2)])
+def test_names_and_period_come_from_the_env_unless_set(short_run, make):
+    contract = exported(short_run(make(), action_names=["mine"])).contract
+    assert (contract.observation_names, contract.action_names, contract.period) == (
+        ["goal"],
+        ["mine"],
+        0.02,
+    )
+
+
+def test_mujoco_gives_its_actuators_and_period(short_run):
+    contract = exported(short_run("HalfCheetah-v5", eval_episodes=0)).contract
+    assert contract.action_names == ["bthigh", "bshin", "bfoot", "fthigh", "fshin", "ffoot"]
+    assert (contract.observation_names, contract.period) == (None, 0.05)
+
+
+def wrapped_follow():
+    rescaled = wrappers.RescaleAction(Follow(), np.float64(-1), np.float64(1))
+    return wrappers.RecordEpisodeStatistics(wrappers.NormalizeObservation(rescaled))
+
+
+def vector_wrapped_follow():
+    return wrappers.vector.NormalizeObservation(
+        wrappers.vector.RescaleAction(SyncVectorEnv([Follow] * 2), -1.0, 1.0)
+    )
+
+
+@pytest.mark.parametrize(
+    "make", [wrapped_follow, vector_wrapped_follow, lambda: SyncVectorEnv([wrapped_follow] * 2)]
+)
+def test_e9_the_export_works_in_the_unwrapped_envs_units(short_run, make):
+    env = make()
+    before = repr(env), env.action_space
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="wrappers")
+        run = short_run(
+            env,
+            steps=700,
+            gamma=0,
+            actor_lr=1e-2,
+            critic_lr=1e-2,
+            critic_hidden=[64],
+            batch_size=64,
+            warmup_steps=200,
+        )
+    policy = exported(run)
+    assert (policy.contract.action_low[0], policy.contract.action_high[0]) == (90, 110)
+    assert "wrappers" not in policy.contract.source
+    # It has learnt the task: raw goals in, the same positions out.
+    np.testing.assert_allclose(policy([[96], [100], [104]]), [[96], [100], [104]], atol=1.5)
+    assert (repr(env), env.action_space) == before
+
+
+class Doubler(gymnasium.Wrapper):
+    def step(self, action):
+        return self.env.step(2 * action)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: wrappers.FrameStackObservation(Clock(), 2), ["FrameStackObservation"]),
+        (lambda: wrappers.TransformAction(Clock(), np.negative, None), ["TransformAction"]),
+        (lambda: Doubler(wrappers.NormalizeReward(Clock())), ["Doubler"]),
+        (lambda: AsyncVectorEnv([lambda: Doubler(gymnasium.make("Pendulum-v1"))]), ["Doubler"]),
+        (
+            lambda: wrappers.TransformObservation(
+                wrappers.NormalizeObservation(Clock()), np.tanh, None
+            ),
+            ["TransformObservation", "NormalizeObservation"],
+        ),
+    ],
+)
+def test_e9_any_other_wrapper_is_named_in_a_warning_and_the_contract(short_run, make, names):
+    env = make()
+    with pytest.warns(UserWarning, match=names[0]):
+        run = short_run(env)
+    env.close()
+    assert json.loads(exported(run).contract.source["wrappers"]) == names
+
+
+def test_an_env_object_is_recorded_by_id_only_if_the_id_gives_the_same_env(tmp_path):
+    for i, (kwargs, recorded) in enumerate([({}, "Pendulum-v1"), ({"g": 1.0}, None)]):
+        run = train(
+            gymnasium.make("Pendulum-v1", **kwargs), out=tmp_path / str(i), steps=60, **SMALL
+        )
+        assert run.agent.config.env == recorded
+
+
+def test_evaluating_on_the_training_env_waits_for_the_episode_to_end(short_run):
+    evaluated = []
+    run = short_run(
+        Clock(7),
+        eval_every=10,
+        steps=30,
+        warmup_steps=5,
+        callback=lambda p: evaluated.append(p.step) if p.evaluation else None,
+    )
+    assert evaluated == [14, 21]
+    assert np.ravel(stored(run.agent)[0]).tolist() == [t % 7 for t in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("Pendulm-v1", "Did you mean 'Pendulum-v1'"),
+        ("Pendulum-v0", "Did you mean 'Pendulum-v1'"),
+        ("no_such_module:Env-v0", "No module named 'no_such_module'"),
+        ("missing.py:make", "no env file"),
+        (f"{TOY_ENVS}:Clok", "Did you mean 'Clock'"),
+        (f"{TOY_ENVS}", "name the function"),
+        (f"{TOY_ENVS}:Sampled", "could not be made: TypeError"),
+    ],
+)
+def test_an_env_that_cannot_be_made_is_explained(short_run, tmp_path, name, words):
+    with pytest.raises(ValueError, match=words):
+        short_run(name)
+    assert not (tmp_path / "run").exists()

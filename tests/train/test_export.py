@@ -1,0 +1,191 @@
+import json
+import math
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+from support import SMALL, TOY_ENVS, box, plain_actions, set_output, small_agent, td3, uneven_agent
+
+from td3_serve import Policy, PolicyError, Runner
+from td3_train import export, train
+
+
+def test_e1_action_scaling_is_in_the_graph(tmp_path):
+    agent = uneven_agent()
+    set_output(agent._learner.actor, math.atanh(0.5))
+    actions = plain_actions(export(agent, tmp_path / "p.onnx"), [[3, 4]])
+    np.testing.assert_allclose(actions, [[1, 0.75, 25]], atol=1e-6)
+
+
+@pytest.mark.parametrize("output", [-50, 50])
+def test_a_saturated_action_never_oversteps_its_bounds(tmp_path, output):
+    low = np.random.default_rng(0).uniform(-9, 0, 300)
+    space = box(low, low + np.random.default_rng(1).uniform(1, 9, 300), np.float64)
+    agent = small_agent(action_space=space)
+    set_output(agent._learner.actor, output)
+    (action,) = plain_actions(export(agent, tmp_path / "p.onnx"), [[0]])
+    assert space.contains(action.astype(np.float64))
+    np.testing.assert_allclose(action, space.high if output > 0 else space.low, atol=2e-6)
+
+
+def test_e2_normalisation_travels_with_the_policy(tmp_path):
+    run = train(
+        f"{TOY_ENVS}:Follow", steps=200, out=tmp_path / "run", normalize_observations=True, **SMALL
+    )
+    raw = [[95.0], [100.0], [104.5], [1e4]]
+    expected = np.array([run.agent.act(row, explore=False) for row in raw])
+    script = (
+        "import json, sys, numpy as np, onnxruntime, torch\n"
+        f"raw = np.float32({raw})\n"
+        "a = onnxruntime.InferenceSession('p.onnx').run(None, {'obs': raw})[0]\n"
+        "print(json.dumps([a.tolist(), torch.jit.load('p.pt')(torch.tensor(raw)).tolist()]))"
+    )
+    for name in ("p.onnx", "p.pt"):
+        export(run, tmp_path / name, checkpoint="latest")
+    results = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    assert np.ptp(expected) > 0.1
+    for actions in [*results, Policy(tmp_path / "p.onnx", "native")(raw)]:
+        np.testing.assert_allclose(actions, expected, atol=1e-5, rtol=0)
+
+
+def test_e3_training_and_every_runner_see_the_same_stack(tmp_path):
+    # A linear actor that shows its inputs: three frames, then the previous first action.
+    agent = small_agent(
+        action_space=Box(-1, 1, (4,)), actor_hidden=[], history=3, previous_action=True
+    )
+    weight, bias = agent._learner.actor.layers[0]
+    weight.data, bias.data = torch.eye(4, 7) / 8, torch.zeros(4)
+    stacks = [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4], [5, 5, 5], [5, 5, 6]]
+    before = [0, *(math.tanh(s[0] / 8) for s in stacks[:3]), 0, math.tanh(5 / 8)]
+    inputs = np.column_stack([stacks, before])
+
+    acted = []
+    for t in range(1, 7):
+        acted.append(agent.act([t], explore=False))
+        agent.observe([t], acted[-1], 0.0, [t + 1], False, t == 4)
+    np.testing.assert_allclose(agent._experience.buffer.rows[:6, :4], inputs, atol=1e-6)
+
+    onnx_file, script_file = (export(agent, tmp_path / name) for name in ("p.onnx", "p.pt"))
+    results = [acted, [*plain_actions(onnx_file, [1, 2, 3, 4]), *plain_actions(onnx_file, [5, 6])]]
+    for policy in (
+        Policy(onnx_file, "native"),
+        Policy(onnx_file, "onnxruntime"),
+        Policy(script_file),
+    ):
+        runner = Runner(policy)
+        results.append([runner.step([t]) for t in (1, 2, 3, 4)])
+        runner.reset()
+        results[-1] += [runner.step([t]) for t in (5, 6)]
+    for actions in results:
+        np.testing.assert_allclose(actions, np.tanh(inputs / 8), atol=1e-6)
+
+
+def test_the_file_is_plain_onnx_for_old_runtimes(memory_file):
+    model = onnx.load(memory_file)
+    onnx.checker.check_model(model, full_check=True)
+    assert (model.ir_version, [opset.version for opset in model.opset_import]) == (7, [13])
+    assert [port.name for port in model.graph.input] == ["obs", "state_in"]
+    assert [port.name for port in model.graph.output] == ["actions", "state_out"]
+    assert [node.op_type for node in model.graph.node[-3:-1]] == ["Min", "Max"]
+    entries = {entry.key: entry.value for entry in model.metadata_props}
+    for unknown in ("observation_names", "observation_low", "action_names", "period", "source.env"):
+        assert entries[f"td3.{unknown}"] == "unknown"
+    assert entries["td3.safe_action"] == "[0.0, 0.0, 10.0]"
+    assert entries["td3.check.tolerance"] == "[2e-05, 5e-06, 0.0001]"
+
+
+def test_static_fixes_the_batch(run, tmp_path):
+    graph = onnx.load(export(run, tmp_path / "p.onnx", static=True)).graph
+    assert [p.type.tensor_type.shape.dim[0].dim_value for p in (*graph.input, *graph.output)] == [
+        1,
+        1,
+    ]
+
+
+def test_torchscript_has_the_same_contract(run, policy_file, tmp_path):
+    script, plain = (
+        Policy(p).contract.metadata for p in (export(run, tmp_path / "p.pt"), policy_file)
+    )
+    assert script.pop("td3.checksum") != plain.pop("td3.checksum")
+    assert script == plain
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt"])
+def test_the_same_source_gives_the_same_bytes_without_a_local_path(tmp_path, suffix):
+    run = train(f"{TOY_ENVS}:Follow", steps=60, out=tmp_path / "run", **SMALL)
+    files = [export(run, tmp_path / f"{name}{suffix}").read_bytes() for name in "ab"]
+    assert td3("export", run.path, "-o", tmp_path / f"c{suffix}").returncode == 0
+    assert files[0] == files[1] == (tmp_path / f"c{suffix}").read_bytes()
+    for folder in (tmp_path, TOY_ENVS.parent.parent, sys.prefix):
+        assert str(folder).encode() not in files[0]
+
+
+def test_an_actor_that_float32_cannot_compute_is_refused(tmp_path):
+    agent = small_agent(Box(-np.inf, np.inf, (2,)), actor_hidden=[])
+    weight, bias = agent._learner.actor.layers[0]
+    weight.data, bias.data = torch.tensor([[0.37, -0.37]]), torch.zeros(1)
+    for row in np.random.default_rng(0).normal(1e6, 1, (20, 2)):
+        agent.observe(row, [0], 0.0, row, False, False)
+    (tmp_path / "p.onnx").write_bytes(b"the old policy")
+    with pytest.raises(PolicyError, match="normalize_observations"):
+        export(agent, tmp_path / "p.onnx")
+    assert (tmp_path / "p.onnx").read_bytes() == b"the old policy"
+
+
+def test_names_stay_text(tmp_path):
+    names = ['a", "b', "é\n\\中😀"]
+    for file in ("p.onnx", "p.pt"):
+        path = export(uneven_agent(observation_names=names), tmp_path / file)
+        assert Policy(path).contract.observation_names == names
+
+
+def test_t8_a_dict_means_the_same_in_any_order_and_under_any_hash_seed(tmp_path):
+    a, b = np.float32([0.1, 0.2]), np.float32([0.9])
+    spaces = {"b": Box(-1, 1, (1,)), "a": Box(-1, 1, (2,))}
+    agent = small_agent(Dict(spaces))
+    expected = agent.act({"a": a, "b": b}, explore=False)
+    assert agent.act({"b": b, "a": a}, explore=False) == expected
+    with pytest.raises(ValueError, match="lacks 'b'"):
+        agent.act({"a": a})
+
+    runner = Runner(export(agent, tmp_path / "p.onnx"))
+    assert runner.contract.observation_names == ["a.0", "a.1", "b"]
+    for observation in ({"b": b, "a": a}, {"a.1": 0.2, "b": 0.9, "a.0": 0.1}, [0.1, 0.2, 0.9]):
+        np.testing.assert_allclose(runner.step(observation), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="lacks 'a'"):
+        runner.step({"b": b})
+
+    agent.save(tmp_path / "agent.safetensors")
+    for seed in "12":
+        environment = {"PYTHONHASHSEED": seed}
+        assert (
+            td3(
+                "export", "agent.safetensors", "-o", "q.onnx", cwd=tmp_path, env=environment
+            ).returncode
+            == 0
+        )
+        assert Runner(tmp_path / "q.onnx").step({"b": b, "a": a}) == runner.step({"a": a, "b": b})
+
+
+def test_either_oparl_actor_and_either_checkpoint_can_be_exported(tmp_path, run):
+    oparl = train("Pendulum-v1", "oparl", steps=150, out=tmp_path / "run", **SMALL)
+    observation, actions = torch.tensor([[1.0, 0, 2]]), []
+    for which, network in (
+        ("main", oparl.agent._learner.actor),
+        ("optimistic", oparl.agent._learner.optimistic_actor),
+    ):
+        for checkpoint in ("best", "latest"):
+            policy = Policy(export(oparl, tmp_path / "p.onnx", actor=which, checkpoint=checkpoint))
+            actions.append(policy(observation).item())
+            assert actions[-1] == pytest.approx(2 * network(observation).item(), abs=1e-6)
+            assert (policy.contract.source["actor"], policy.contract.source["checkpoint"]) == (
+                which,
+                checkpoint,
+            )
+    assert actions[0] != actions[2]
+    with pytest.raises(ValueError, match="no optimistic actor"):
+        export(run, tmp_path / "p.onnx", actor="optimistic")

@@ -1,0 +1,110 @@
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from td3_train import Config
+from td3_train.settings import merge, parse_assignments, read_settings, resolve, to_toml
+
+
+@pytest.mark.parametrize(
+    ("preset", "expected"),
+    [
+        ("td3", (256, 1_000_000, 25_000, "uniform", 25_000, 0.1)),
+        ("huber", (256, 50_000, 1_000, "uniform", 1_000, 0.2)),
+        ("tiny", (32, 30_000, 25_000, "uniform", 60, 0.1)),
+        ("compact", (100, 1_000_000, 1_000, "gaussian", 1_000, 0.1)),
+        ("ddpg", (256, 1_000_000, 25_000, "uniform", 25_000, 0.1)),
+        ("oparl", (256, 1_000_000, 25_000, "uniform", 25_000, 0.1)),
+    ],
+)
+def test_presets_collect_as_published(preset, expected):
+    c = resolve({"preset": preset})
+    assert (
+        c.batch_size,
+        c.buffer_size,
+        c.warmup,
+        c.warmup_kind,
+        c.first_update,
+        c.exploration_noise,
+    ) == expected
+
+
+def test_derived_settings():
+    assert resolve({"steps": 20_000}).warmup_steps == 2_000
+    assert resolve({"steps": 20_000, "warmup_steps": 5_000}).warmup_steps == 5_000
+    assert resolve({"preset": "compact", "batch_size": 64}).first_update == 640
+
+
+def test_the_preset_then_the_file_then_single_settings(tmp_path):
+    (tmp_path / "c.toml").write_text(
+        'preset = "tiny"\ntau = 0.1\ngamma = 0.9\n[env_kwargs]\na = 1\nb = 2\n'
+    )
+    config = resolve(
+        merge(
+            read_settings(tmp_path / "c.toml"), parse_assignments(["gamma=0.8", "env_kwargs.b=x"])
+        )
+    )
+    assert (config.batch_size, config.tau, config.gamma) == (32, 0.1, 0.8)
+    assert config.env_kwargs == {"a": 1, "b": "x"}
+    assert resolve(tomllib.loads(to_toml(config))) == config
+    with pytest.raises(ValueError, match="frozen"):
+        config.gamma = 0.5
+
+
+@pytest.mark.parametrize(
+    ("assignment", "value"),
+    [
+        ("actor_hidden=64,32", (64, 32)),
+        ("actor_hidden=[64, 32]", (64, 32)),
+        ("actor_hidden=64", (64,)),
+        ("actor_hidden=[]", ()),
+        ("buffer_size=1e5", 100_000),
+        ("gamma=.9", 0.9),
+        ("previous_action=True", True),
+        ("Actor-Activation=SiLU", "silu"),
+        ("action_names=hip,knee", ("hip", "knee")),
+        ("action_low=-1", (-1,)),
+        ("period=none", None),
+    ],
+)
+def test_values_as_people_type_them(assignment, value):
+    settings = parse_assignments([assignment])
+    assert getattr(resolve(settings), *settings) == value
+
+
+@pytest.mark.parametrize(
+    ("assignment", "words"),
+    [
+        ("gama=0.9", "Did you mean 'gamma'"),
+        ("learning_rate=1e-3", "'actor_lr' and 'critic_lr'"),
+        ("gamma=1.5", "gamma cannot be 1.5: it should be less than or equal to 1"),
+        ("gamma=nan", "gamma cannot be nan"),
+        ("gamma=0,9", "gamma cannot be '0,9'"),
+        ("batch_size=true", "batch_size cannot be True"),
+        ("batch_size=2.5", "batch_size cannot be 2.5"),
+        ("actor_hidden=64,0", "actor_hidden cannot be"),
+        ("loss=l1", "'squared' or 'huber'"),
+        ("buffer_size=10", "at least batch_size"),
+        ("critic_members=2", "from 0 to 1"),
+        ("preset=tiney", "Did you mean 'tiny'"),
+        ("gamma", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_is_named(assignment, words):
+    with pytest.raises(ValueError, match=words):
+        resolve(parse_assignments([assignment]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
+    text = line_end.join(["# é", "Gamma = 0.9", 'action-names = ["é"]', ""])
+    (tmp_path / "c.toml").write_bytes(text.encode(encoding))
+    assert read_settings(tmp_path / "c.toml") == {"gamma": 0.9, "action_names": ["é"]}
+
+
+def test_the_docs_explain_every_setting():
+    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    assert set(Config.model_fields) <= set(re.findall(r"`(\w+)`", page))
