@@ -1,0 +1,57 @@
+"""robosuite's Door as a gymnasium env.
+
+pip install robosuite
+td3 train examples/robosuite_door.py:door --preset compact --out runs/door
+"""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+import robosuite
+
+KEYS = ("robot0_proprio-state", "object-state")
+
+
+class Door(gymnasium.Env[dict[str, Any], Any]):
+    """robosuite's own GymWrapper reports the time limit as a termination, which TD3 would learn."""
+
+    def __init__(self, robot: str, horizon: int) -> None:
+        self._task = robosuite.make(
+            "Door",
+            robots=robot,
+            horizon=horizon,
+            reward_shaping=True,
+            use_camera_obs=False,
+            has_offscreen_renderer=False,
+            hard_reset=False,
+        )
+        first = self._task.reset()
+        self.observation_space = gymnasium.spaces.Dict(
+            {
+                key: gymnasium.spaces.Box(-np.inf, np.inf, first[key].shape, np.float64)
+                for key in KEYS
+            }
+        )
+        self.action_space = gymnasium.spaces.Box(*self._task.action_spec, dtype=np.float64)
+        self.dt = self._task.control_timestep
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None:
+            np.random.seed(seed)  # robosuite 1.5.1 and before
+            if hasattr(self._task, "rng"):
+                self._task.rng.bit_generator.state = self.np_random.bit_generator.state
+        observation = self._task.reset()
+        return {key: observation[key] for key in KEYS}, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, out_of_time, info = self._task.step(action)
+        return {key: observation[key] for key in KEYS}, reward, False, out_of_time, info
+
+    def close(self) -> None:
+        self._task.close()
+
+
+def door(robot: str = "Panda", horizon: int = 300) -> Door:
+    return Door(robot, horizon)
