@@ -11,7 +11,7 @@ env = gymnasium.make("Pendulum-v1")
 agent = Agent(env.observation_space, env.action_space, preset="huber", period=0.05)
 
 obs, _ = env.reset(seed=0)
-for _ in range(steps):
+for _step in range(steps):
     action = agent.act(obs, explore=True)
     next_obs, reward, terminated, truncated, _ = env.step(action)
     agent.observe(obs, action, float(reward), next_obs, terminated, truncated)
