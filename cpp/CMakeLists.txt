@@ -3,6 +3,7 @@ project(td3 LANGUAGES CXX)
 
 option(TD3_PYTHON "Build the Python extension" OFF)
 option(TD3_TESTS "Build the tests (needs doctest)" OFF)
+option(TD3_FUZZ "With the tests, build the fuzzer (needs Clang)" OFF)
 option(TD3_WERROR "Treat warnings as errors" OFF)
 set(TD3_SANITIZE "" CACHE STRING "Sanitizers for everything built here, as for -fsanitize=")
 
@@ -28,19 +29,34 @@ if(TD3_SANITIZE)
   add_link_options(-fsanitize=${TD3_SANITIZE})
 endif()
 
+if(TD3_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
 add_library(td3
   src/kernels/dispatch.cpp
   src/onnx/checksum.cpp
   src/onnx/reader.cpp
   src/onnx/signature.cpp
   src/onnx/types.cpp
+  src/plan/algebra.cpp
   src/plan/builder.cpp
   src/plan/describe.cpp
-  src/plan/fuse.cpp
+  src/plan/fusion/copies.cpp
+  src/plan/fusion/dense.cpp
+  src/plan/fusion/fuse.cpp
+  src/plan/fusion/patterns.cpp
+  src/plan/layout.cpp
+  src/plan/operators/constants.cpp
   src/plan/operators/elementwise.cpp
+  src/plan/operators/index.cpp
   src/plan/operators/linear.cpp
   src/plan/operators/movement.cpp
+  src/plan/operators/normalization.cpp
   src/plan/operators/operator.cpp
+  src/plan/operators/recurrent.cpp
+  src/plan/operators/reduction.cpp
+  src/plan/operators/window.cpp
   src/plan/planner.cpp
   src/plan/shape.cpp
   src/runtime/contract.cpp

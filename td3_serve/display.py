@@ -21,7 +21,7 @@ def show_table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> N
         for row in rows
     ]
     for title in header or [""] * len(cells[0]):
-        table.add_column(title, overflow="fold")
+        table.add_column(Text(printable(title)), overflow="fold")
     for row in cells:
         table.add_row(*row)
     Console().print(table)
@@ -61,7 +61,10 @@ def show_summary(summary: dict[str, Any]) -> None:
         show_table(header, _elements(contract, "observation", "unknown"))
     if contract["sealed"]:
         header = ["Action", "Name", "Low", "High", "Safe", "Tolerance"]
-        show_table(header, _elements(contract, "action", "unbounded", "safe_action", "tolerance"))
+        rows = _elements(contract, "action", "unbounded", "safe_action", "tolerance")
+        extras = contract["extras"]
+        rows = [row + [values[i] for values in extras.values()] for i, row in enumerate(rows)]
+        show_table([*header, *extras], rows)
     if summary["layers"]:
         show_table(["Step", "Layer"], enumerate(summary["layers"]))
 

@@ -41,6 +41,7 @@ def summarise(policy: Policy) -> dict[str, Any]:
             "action_low": _numbers(contract.action_low),
             "action_high": _numbers(contract.action_high),
             "safe_action": _numbers(contract.safe_action),
+            "extras": {name: _numbers(values) for name, values in contract.extras.items()},
             "period": contract.period,
             "check_vectors": len(contract.check_actions),
             "tolerance": _numbers(contract.tolerance),

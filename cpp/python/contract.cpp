@@ -36,6 +36,12 @@ py::dict terms(const Contract& contract) {
   return slices;
 }
 
+py::dict extras(const Contract& contract) {
+  py::dict arrays;
+  for (const auto& [name, values] : contract.extras) arrays[py::str(name)] = frozen(values);
+  return arrays;
+}
+
 py::dict source(const Contract& contract) {
   const std::string prefix = "td3.source.";
   py::dict entries;
@@ -66,6 +72,7 @@ void bind_contract(py::module_& module) {
       .def_property_readonly("action_low", array_of(&Contract::action_low))
       .def_property_readonly("action_high", array_of(&Contract::action_high))
       .def_property_readonly("safe_action", array_of(&Contract::safe_action))
+      .def_property_readonly("extras", extras)
       .def_property_readonly("tolerance", array_of(&Contract::tolerance))
       .def_property_readonly(
           "check_observations",

@@ -18,6 +18,9 @@ inline constexpr std::size_t computed_elements = std::size_t{4} << 20;
 /// Elements that planning may create: this many, and `work_per_stored` for each one in the file.
 inline constexpr std::size_t work = std::size_t{32} << 20;
 inline constexpr std::size_t work_per_stored = 16;
+/// What any step or view counts as at least, and how many multiplications count as one element.
+inline constexpr std::size_t least_work = 128;
+inline constexpr std::size_t products_per_work = 16;
 inline constexpr std::size_t check_rows = 256;
 
 }  // namespace td3::detail::limits

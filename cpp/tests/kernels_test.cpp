@@ -106,7 +106,7 @@ TEST_CASE("activations are within 4e-7 of their value, from tiny arguments to hu
 
 TEST_CASE("no activation or bound turns NaN into a number") {
   for (const std::string& set : td3::instruction_sets()) {
-    for (const Op op : {Op::Relu, Op::Tanh, Op::Sigmoid, Op::Elu, Op::silu, Op::Min, Op::Max}) {
+    for (const Op op : {Op::Relu, Op::Tanh, Op::Sigmoid, Op::Elu, Op::Swish, Op::Min, Op::Max}) {
       CHECK(std::isnan(apply(set, op, {not_a_number})[0]));
     }
     CHECK(std::isnan(apply(set, Op::Min, {1}, {not_a_number})[0]));

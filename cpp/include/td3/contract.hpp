@@ -36,6 +36,8 @@ struct Contract {
   /// Infinite where the action is unbounded.
   std::vector<float> action_low, action_high;
   std::vector<float> safe_action;
+  /// Numbers that the controller needs, one per action, such as "stiffness".
+  std::map<std::string, std::vector<float>> extras;
 
   /// Seconds between two steps.
   std::optional<double> period;

@@ -16,12 +16,8 @@ std::vector<const Kernels*> available() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f")) sets.push_back(&avx512);
   if (has_avx2) sets.push_back(&avx2);
-  sets.push_back(&sse2);
-#elif defined(TD3_HAS_neon)
-  sets.push_back(&neon);
-#else
-  sets.push_back(&generic);
 #endif
+  sets.push_back(&baseline());
 #if defined(TD3_HAS_generic512)
   sets.push_back(&generic512);
 #endif
@@ -29,6 +25,16 @@ std::vector<const Kernels*> available() {
 }
 
 }  // namespace
+
+const Kernels& baseline() {
+#if defined(TD3_HAS_sse2)
+  return sse2;
+#elif defined(TD3_HAS_neon)
+  return neon;
+#else
+  return generic;
+#endif
+}
 
 const Kernels& choose(std::string_view name) {
   std::string names;

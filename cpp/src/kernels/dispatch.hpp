@@ -9,4 +9,7 @@ namespace td3::detail::kernels {
 /// The named instruction set's kernels, or the fastest for "". Throws td3::Error if it cannot run.
 const Kernels& choose(std::string_view name);
 
+/// The set that every processor of this architecture has.
+const Kernels& baseline();
+
 }  // namespace td3::detail::kernels

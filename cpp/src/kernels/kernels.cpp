@@ -109,9 +109,76 @@ void sparse(const DenseLayer& layer, const float* input, float* output,
   }
 }
 
-#define TD3_MAP(name, arity, a_name, a_default, b_name, b_default, ...)                            \
-  void map_##name(const float* const* inputs, float* output, std::size_t size,                     \
-                  [[maybe_unused]] float a, [[maybe_unused]] float b) noexcept {                   \
+void product(const float* left, const float* right, float* output, std::size_t rows,
+             std::size_t inner, std::size_t columns) noexcept {
+  // In this order, each row overwrites what the one before it wrote past its end.
+  for (std::size_t row = 0; row < rows; ++row, left += inner, output += columns) {
+    for (std::size_t column = 0; column < columns; column += lanes) {
+      Floats sum = {};
+      for (std::size_t i = 0; i < inner; ++i) sum += load(right + i * columns + column) * left[i];
+      store(output + column, sum);
+    }
+  }
+}
+
+/// Combines what `term` makes of each element. `neutral` stands in for the lanes past the end.
+template <class Term, class Combine>
+TD3_INLINE float fold(const float* row, std::size_t size, float neutral, Term term,
+                      Combine combine) {
+  Floats all = splat(neutral), lane = {};
+  std::size_t i = 0;
+  for (; i + lanes <= size; i += lanes) all = combine(all, term(load(row + i)));
+  for (std::size_t l = 0; l < lanes; ++l) lane[l] = static_cast<float>(l);
+  all = combine(all, lane < static_cast<float>(size - i) ? term(load(row + i)) : splat(neutral));
+  TD3_UNROLL
+  for (std::size_t half = lanes / 2; half > 0; half /= 2) {
+    Floats other = {};
+    TD3_UNROLL
+    for (std::size_t l = 0; l < lanes; ++l) other[l] = all[l ^ half];
+    all = combine(all, other);
+  }
+  return all[0];
+}
+
+TD3_INLINE float reduce_row(Reduction kind, const float* row, std::size_t size) {
+  const auto same = [](Floats x) { return x; };
+  const auto add = [](Floats x, Floats y) { return x + y; };
+  const float infinity = __builtin_inff();
+  switch (kind) {
+    case Reduction::sum: return fold(row, size, 0, same, add);
+    case Reduction::mean: return fold(row, size, 0, same, add) / static_cast<float>(size);
+    case Reduction::product:
+      return fold(row, size, 1, same, [](Floats x, Floats y) { return x * y; });
+    case Reduction::max:
+      return fold(row, size, -infinity, same, [](Floats x, Floats y) { return max(x, y); });
+    default: return fold(row, size, infinity, same, [](Floats x, Floats y) { return min(x, y); });
+  }
+}
+
+void reduce(Reduction kind, const float* input, float* output, std::size_t rows,
+            std::size_t size) noexcept {
+  for (std::size_t row = 0; row < rows; ++row)
+    output[row] = reduce_row(kind, input + row * size, size);
+}
+
+void normalize(const float* input, float* output, std::size_t rows, std::size_t size,
+               float epsilon) noexcept {
+  for (std::size_t row = 0; row < rows; ++row, input += size, output += size) {
+    const float mean = reduce_row(Reduction::mean, input, size);
+    const float squares = fold(
+        input, size, 0, [mean](Floats x) { return (x - mean) * (x - mean); },
+        [](Floats x, Floats y) { return x + y; });
+    const float scale = 1 / __builtin_sqrtf(squares / static_cast<float>(size) + epsilon);
+    for (std::size_t i = 0; i < size; i += lanes)
+      store(output + i, (load(input + i) - mean) * scale);
+  }
+}
+
+#define TD3_MAP(name, arity, kind, a_name, a_default, b_name, b_default, ...)                      \
+  void map_##name(const float* const* inputs, float* output, std::size_t size, float first,        \
+                  float second) noexcept {                                                         \
+    [[maybe_unused]] const Floats a = splat(first), b = splat(second), zero = {}, one = splat(1),  \
+                                  nan = splat(__builtin_nanf(""));                                 \
     const float *xs = inputs[0], *ys = inputs[arity > 1 ? 1 : 0], *zs = inputs[arity > 2 ? 2 : 0]; \
     for (std::size_t i = 0; i < size; i += lanes) {                                                \
       [[maybe_unused]] const Floats x = load(xs + i), y = load(ys + i), z = load(zs + i);          \
@@ -131,6 +198,6 @@ constexpr MapKernel maps[] = {
 
 #define TD3_QUOTE(name) #name
 #define TD3_NAME(name) TD3_QUOTE(name)
-const Kernels TD3_ISA = {TD3_NAME(TD3_ISA), lanes, dense, sparse, maps};
+const Kernels TD3_ISA = {TD3_NAME(TD3_ISA), lanes, dense, sparse, product, reduce, normalize, maps};
 
 }  // namespace td3::detail::kernels

@@ -13,6 +13,8 @@ enum class Op : std::uint8_t {
 #undef TD3_MAP
 };
 
+enum class Reduction : std::uint8_t { sum, mean, product, max, min };
+
 /// Floats in the widest vector. Kernels read and write whole vectors, so every buffer is followed
 /// by this much slack, whose contents mean nothing.
 constexpr std::size_t slack = 16;
@@ -44,6 +46,15 @@ struct Kernels {
   DenseKernel dense;
   /// Reads only the weights of inputs that are not zero. Takes one panel of the whole width.
   DenseKernel sparse;
+  /// output [rows][columns] = left [rows][inner] * right [inner][columns]
+  void (*product)(const float* left, const float* right, float* output, std::size_t rows,
+                  std::size_t inner, std::size_t columns) noexcept;
+  /// One number for each row of `size`.
+  void (*reduce)(Reduction, const float* input, float* output, std::size_t rows,
+                 std::size_t size) noexcept;
+  /// Each row, less its mean, over the root of its variance plus `epsilon`.
+  void (*normalize)(const float* input, float* output, std::size_t rows, std::size_t size,
+                    float epsilon) noexcept;
   /// Indexed by Op.
   const MapKernel* map;
 };

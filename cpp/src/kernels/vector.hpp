@@ -37,10 +37,31 @@ TD3_INLINE Floats copy_sign(Floats magnitude, Floats sign) {
   return Floats(Bits(magnitude) | (Bits(sign) & 0x80000000u));
 }
 
-/// e^x = power * (1 + fraction), for x from -87 to 88.
+/// To the nearest whole number; a half goes to the even one.
+TD3_INLINE Floats rint(Floats x) {
+  return abs(x) < 0x1p23f ? copy_sign(abs((abs(x) + 0x1p23f) - 0x1p23f), x) : x;
+}
+TD3_INLINE Floats floor(Floats x) { return rint(x) > x ? rint(x) - 1 : rint(x); }
+TD3_INLINE Floats trunc(Floats x) { return copy_sign(floor(abs(x)), x); }
+
+/// The coefficients start with the constant.
+template <class... Rest>
+TD3_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return first + x * polynomial(x, rest...);
+  }
+}
+
+/// e^x = 2^exponent * (1 + fraction)
 struct Exponential {
-  Floats power, fraction;
+  Bits exponent;
+  Floats fraction;
 };
+
+/// For exponents from -126 to 127.
+TD3_INLINE Floats power_of_two(Bits exponent) { return Floats((exponent + 127u) << 23); }
 
 TD3_INLINE Exponential exponential(Floats x) {
   constexpr float shift = 0x1.8p23f;  // adding it rounds to a whole number, held in the low bits
@@ -52,13 +73,21 @@ TD3_INLINE Exponential exponential(Floats x) {
   const Floats low = 1 / 2.f + r * (1 / 6.f);
   const Floats middle = 1 / 24.f + r * (1 / 120.f);
   const Floats high = 1 / 720.f + r * (1 / 5040.f);
-  return {Floats((Bits(shifted) + 127u) << 23), r + r2 * (low + r2 * (middle + r2 * high))};
+  return {Bits(shifted) - Bits(splat(shift)), r + r2 * (low + r2 * (middle + r2 * high))};
+}
+
+/// The power is applied in halves, so that the result overflows and underflows where e^x does.
+TD3_INLINE Floats exp(Floats x) {
+  const Exponential e = exponential(clamp(x, -105, 89));
+  const Bits half = Bits(Integers(e.exponent) >> 1);
+  return (1 + e.fraction) * power_of_two(half) * power_of_two(e.exponent - half);
 }
 
 /// Accurate near zero, where e^x - 1 would cancel. Saturates above 88.
 TD3_INLINE Floats expm1(Floats x) {
   const Exponential e = exponential(clamp(x, -30, 88));
-  return e.power * e.fraction + (e.power - 1);
+  const Floats power = power_of_two(e.exponent);
+  return power * e.fraction + (power - 1);
 }
 
 TD3_INLINE Floats tanh(Floats x) {
@@ -68,7 +97,61 @@ TD3_INLINE Floats tanh(Floats x) {
 
 TD3_INLINE Floats sigmoid(Floats x) {
   const Exponential e = exponential(clamp(-x, -30, 87));
-  return x < -87 ? Floats{} : 1 / (e.power * e.fraction + (e.power + 1));
+  const Floats power = power_of_two(e.exponent);
+  return x < -87 ? Floats{} : 1 / (power * e.fraction + (power + 1));
+}
+
+/// ln(1 + u) is 2 atanh(s) for s = u / (2 + u), whose series is short for u up to 1.
+TD3_INLINE Floats softplus(Floats x) {
+  const Floats u = exp(-abs(x)), s = u / (2 + u);
+  return relu(x) + s * polynomial(s * s, 2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f, 2 / 13.f);
+}
+
+/// The polynomial is fitted to erfc(z) e^(z^2) / t for z up to 9.4, within 7e-8 of its value.
+TD3_INLINE Floats erfc(Floats x) {
+  const Floats z = clamp(abs(x), 0, 11), t = 1 / (1 + 0.5f * z);
+  const Floats tail =
+      exp(-z * z) * t *
+      polynomial(t - 0.5f, 0.51079136f, 0.68716085f, 0.5589427f, 0.14575122f, -0.17200767f,
+                 -0.10312056f, 0.09722798f, 0.04762997f, -0.067465246f, 0.009630727f);
+  return x < 0 ? 2 - tail : tail;
+}
+
+/// Near zero, 1 - erfc(x) would cancel, so there it is the Taylor series.
+TD3_INLINE Floats erf(Floats x) {
+  const Floats series =
+      polynomial(x * x, 1, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f, 1 / 9360.f);
+  return abs(x) < 0.6f ? 1.12837917f * x * series : copy_sign(abs(1 - erfc(abs(x))), x);
+}
+
+// Policies apply these to a few elements at most, so they go lane by lane through the C library.
+#define TD3_BY_LANE(name, ...)                                                       \
+  TD3_INLINE Floats name(Floats x, [[maybe_unused]] Floats y = Floats{}) {           \
+    for (std::size_t i = 0; i < lanes; ++i) x[i] = __builtin_##name##f(__VA_ARGS__); \
+    return x;                                                                        \
+  }
+TD3_BY_LANE(sqrt, x[i])
+TD3_BY_LANE(log, x[i])
+TD3_BY_LANE(log1p, x[i])
+TD3_BY_LANE(sin, x[i])
+TD3_BY_LANE(cos, x[i])
+TD3_BY_LANE(tan, x[i])
+TD3_BY_LANE(asin, x[i])
+TD3_BY_LANE(acos, x[i])
+TD3_BY_LANE(atan, x[i])
+TD3_BY_LANE(sinh, x[i])
+TD3_BY_LANE(cosh, x[i])
+TD3_BY_LANE(asinh, x[i])
+TD3_BY_LANE(acosh, x[i])
+TD3_BY_LANE(atanh, x[i])
+TD3_BY_LANE(pow, x[i], y[i])
+TD3_BY_LANE(fmod, x[i], y[i])
+#undef TD3_BY_LANE
+
+/// The remainder with the sign of y.
+TD3_INLINE Floats modulo(Floats x, Floats y) {
+  const Floats rest = fmod(x, y);
+  return (rest != 0) & ((rest < 0) != (y < 0)) ? rest + y : rest;
 }
 
 }  // namespace

@@ -8,6 +8,16 @@ std::string name_of(const Map& map) { return op_table[static_cast<std::size_t>(m
 
 std::string line(const Map& map, std::size_t size) { return join(name_of(map), ' ', size); }
 std::string line(const Copy&, std::size_t size) { return join("Copy ", size); }
+std::string line(const Lookup&, std::size_t size) { return join("Lookup ", size); }
+std::string line(const Normalize&, std::size_t size) { return join("Normalize ", size); }
+std::string line(const Reduce& reduce, std::size_t size) {
+  constexpr const char* names[] = {"Sum", "Mean", "Product", "Maximum", "Minimum"};
+  return join(names[static_cast<std::size_t>(reduce.kind)], ' ', size * reduce.size, " -> ", size);
+}
+std::string line(const Product& product, std::size_t) {
+  return join("MatMul ", product.batches * product.rows, " x ", product.inner, " -> ",
+              product.columns);
+}
 std::string line(const Dense& layer, std::size_t) {
   return join("Dense ", layer.rows == 1 ? "" : join(layer.rows, " x "), layer.inputs, " -> ",
               layer.outputs, layer.activation ? ", " + name_of(*layer.activation) : "");

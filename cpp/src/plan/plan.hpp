@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -15,9 +16,11 @@
 namespace td3::detail::plan {
 
 using kernels::Op;
+using kernels::Reduction;
 using BufferId = std::uint32_t;
 
-/// Written by one step, or an input, or a constant.
+/// Written by one step, or an input, or a constant. Integers and truth values are floats here too:
+/// an integer that a float cannot hold, or one read at a bad index, is NaN, and so a fault.
 struct Buffer {
   std::size_t size = 0;
   std::vector<float> constant;
@@ -32,22 +35,63 @@ struct Map {
 /// output [rows][outputs] = activation(input [rows][inputs] * weights + bias)
 struct Dense {
   std::size_t rows = 1, inputs = 0, outputs = 0;
-  /// [inputs][outputs], all finite.
-  std::vector<float> weights;
+  /// [inputs][outputs], all finite. The steps of a recurrent layer share theirs.
+  std::shared_ptr<const std::vector<float>> weights;
   std::vector<float> bias;
   std::optional<Map> activation;
+};
+
+/// output [batches][rows][columns] = first [batches][rows][inner] * second
+/// [batches][inner][columns]
+struct Product {
+  std::size_t batches, rows, inner, columns;
+};
+
+/// Each element of the output comes from the next `size` of the input.
+struct Reduce {
+  Reduction kind;
+  std::size_t size;
+};
+
+/// Standardises each row of `size` elements.
+struct Normalize {
+  std::size_t size;
+  float epsilon;
+};
+
+/// Copies those rows of the first input, [rows][size], that the second one numbers.
+struct Lookup {
+  std::size_t rows, size;
 };
 
 /// Fills the output from front to back with runs from the inputs.
 struct Copy {
   struct Run {
     std::uint32_t input, offset, size;
+    /// Zero repeats one element.
+    std::int32_t stride;
   };
   std::vector<Run> runs;
+
+  /// Adds one element to the end of the output.
+  void append(std::uint32_t input, std::uint32_t offset);
+
+  /// Calls `visit(input, offset)` for each element of the output.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const Run& run : runs) {
+      for (std::int64_t i = 0; i < run.size; ++i) {
+        visit(run.input, static_cast<std::uint32_t>(run.offset + i * run.stride));
+      }
+    }
+  }
+
+  /// Whether the output is one unbroken piece of one input.
+  bool is_contiguous() const { return runs.size() == 1 && runs[0].stride == 1; }
 };
 
 struct Step {
-  std::variant<Dense, Map, Copy> work;
+  std::variant<Dense, Map, Copy, Product, Reduce, Normalize, Lookup> work;
   std::vector<BufferId> inputs;
   BufferId output = 0;
 };
@@ -59,11 +103,21 @@ struct Plan {
   BufferId observation = 0, state_in = 0, action = 0, state_out = 0;
 };
 
+/// The types that an element-wise operator takes and gives.
+enum class Kind {
+  real,    ///< floats
+  number,  ///< floats, or integers
+  test,    ///< any one type, giving truth values
+  logic,   ///< truth values
+  inner,   ///< not lowered from the table: another lowering, or a fusion, makes it
+};
+
 /// A row of elementwise.def.
 struct OpInfo {
   Op op;
   const char* name;
   std::size_t inputs;
+  Kind kind;
   const char* a_name;
   float a_default;
   const char* b_name;
@@ -71,8 +125,8 @@ struct OpInfo {
 };
 
 inline constexpr OpInfo op_table[] = {
-#define TD3_MAP(name, inputs, a_name, a_default, b_name, b_default, ...) \
-  {Op::name, #name, inputs, a_name, a_default, b_name, b_default},
+#define TD3_MAP(name, inputs, kind, a_name, a_default, b_name, b_default, ...) \
+  {Op::name, #name, inputs, Kind::kind, a_name, a_default, b_name, b_default},
 #include "kernels/elementwise.def"
 #undef TD3_MAP
 };
@@ -82,6 +136,9 @@ Plan make_plan(const onnx::Model& model, const onnx::Signature& signature);
 
 /// Merges steps into their neighbours, and drops those that no output needs.
 void fuse(Plan& plan);
+
+/// The ONNX operators that a plan can be made of.
+std::vector<std::string> operator_names();
 
 /// One line per step, for people.
 std::vector<std::string> describe(const Plan& plan);

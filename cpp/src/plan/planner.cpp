@@ -16,7 +16,9 @@ constexpr std::int64_t oldest_opset = 7, newest_opset = 29;
 const Operators& all_operators() {
   static const Operators all = [] {
     Operators operators;
-    for (const auto family : {elementwise_operators, linear_operators, movement_operators}) {
+    for (const auto family : {constant_operators, elementwise_operators, index_operators,
+                              linear_operators, movement_operators, normalization_operators,
+                              recurrent_operators, reduction_operators, window_operators}) {
       operators.merge(family());
     }
     return operators;
@@ -171,6 +173,12 @@ class Planner {
 };
 
 }  // namespace
+
+std::vector<std::string> operator_names() {
+  std::vector<std::string> names;
+  for (const auto& entry : all_operators()) names.push_back(entry.first);
+  return names;
+}
 
 Plan make_plan(const onnx::Model& model, const onnx::Signature& signature) {
   Plan plan = Planner(model).run(signature);

@@ -1,6 +1,7 @@
 #include "plan/shape.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "limits.hpp"
 #include "td3/error.hpp"
@@ -42,6 +43,30 @@ std::size_t resolve_axis(std::int64_t axis, std::size_t rank) {
   return static_cast<std::size_t>(axis < 0 ? axis + count : axis);
 }
 
+std::vector<bool> axis_mask(const Shape& axes, std::size_t rank) {
+  std::vector<bool> mask(rank);
+  for (const std::int64_t axis : axes) {
+    if (mask[resolve_axis(axis, rank)]) throw Error(join("axis ", axis, " is given twice"));
+    mask[resolve_axis(axis, rank)] = true;
+  }
+  return mask;
+}
+
+Shape sequence(std::int64_t count, std::int64_t first) {
+  Shape numbers(static_cast<std::size_t>(count));
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
+}
+
+Shape part(const Shape& shape, std::size_t first, std::size_t last) {
+  return Shape(shape.data() + first, shape.data() + last);
+}
+
+Shape operator+(Shape front, const Shape& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
 Shape broadcast(const Shape& a, const Shape& b) {
   Shape result = a.size() >= b.size() ? a : b;
   const Shape& shorter = a.size() >= b.size() ? b : a;
@@ -68,6 +93,14 @@ Indices strided_indices(const Shape& shape, const Shape& strides, std::int64_t o
     }
   }
   return indices;
+}
+
+bool advance(Shape& position, const Shape& shape) {
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    if (++position[axis] < shape[axis]) return true;
+    position[axis] = 0;
+  }
+  return false;
 }
 
 std::string to_string(const Shape& shape) {

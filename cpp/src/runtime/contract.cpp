@@ -166,6 +166,17 @@ void read_safe_action(const Entries& entries, Contract& contract) {
   });
 }
 
+void read_extras(const Entries& entries, Contract& contract) {
+  const std::string stem = "extras.", prefix = "td3." + stem;
+  for (const auto& entry : contract.metadata) {
+    if (entry.first.rfind(prefix, 0) != 0) continue;
+    const std::string name = entry.first.substr(prefix.size());
+    entries.require(stem + name, [&](std::string_view text) {
+      expect_size((contract.extras[name] = floats(text)).size(), contract.action_size);
+    });
+  }
+}
+
 void read_check_vectors(const Entries& entries, Contract& contract) {
   std::size_t rows = 0;
   entries.require("check.observations", [&](std::string_view text) {
@@ -214,6 +225,7 @@ Contract read_contract(const Metadata& metadata) {
                 contract.observation_high);
   entries.range("action", contract.action_size, contract.action_low, contract.action_high);
   read_safe_action(entries, contract);
+  read_extras(entries, contract);
   entries.read("period", [&](std::string_view text) {
     contract.period = json::number(text);
     if (*contract.period <= 0) throw Error("it must be positive");

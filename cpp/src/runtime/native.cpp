@@ -2,42 +2,50 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <tuple>
+
+#include "plan/execute.hpp"
 
 namespace td3::detail {
 namespace {
 
 using namespace plan;
 
-std::size_t round_up(std::size_t size, std::size_t multiple) {
-  return (size + multiple - 1) / multiple * multiple;
-}
-
-std::size_t weight_room(const Plan& plan, std::size_t lanes) {
-  std::size_t total = 0;
-  for (const Step& step : plan.steps) {
-    if (const Dense* dense = std::get_if<Dense>(&step.work)) {
-      const std::size_t width = round_up(dense->outputs, lanes);
-      total += AlignedBlock::room(dense->inputs * width) + AlignedBlock::room(width);
-    }
-  }
-  return total;
-}
-
-std::size_t buffer_room(const Plan& plan) {
-  std::size_t total = 0;
-  for (const Buffer& buffer : plan.buffers) total += AlignedBlock::room(buffer.size);
-  return total;
-}
-
-bool ends_in_relu(const Step& step) {
-  const Map* map = std::get_if<Map>(&step.work);
-  const Dense* dense = std::get_if<Dense>(&step.work);
-  if (dense && dense->activation) map = &*dense->activation;
-  return map && map->op == Op::Relu;
-}
-
 void copy(float* to, const float* from, std::size_t size) noexcept {
   if (size != 0) std::memcpy(to, from, size * sizeof(float));
+}
+
+bool is_relu(const std::optional<Map>& map) { return map && map->op == Op::Relu; }
+
+/// For each buffer, whether it holds the results of a Relu.
+std::vector<bool> rectified_buffers(const Plan& plan) {
+  std::vector<bool> rectified(plan.buffers.size());
+  for (const Step& step : plan.steps) {
+    if (const Map* map = std::get_if<Map>(&step.work)) rectified[step.output] = is_relu(*map);
+    if (const Dense* dense = std::get_if<Dense>(&step.work)) {
+      rectified[step.output] = is_relu(dense->activation);
+    }
+  }
+  return rectified;
+}
+
+/// A layer's sizes as its kernel wants them, without the pointers.
+kernels::DenseLayer lay_out(const Dense& dense, std::size_t lanes, bool sparse) {
+  const std::size_t width = (dense.outputs + lanes - 1) / lanes * lanes;
+  const std::size_t panel = sparse ? width : kernels::panel_vectors * lanes;
+  return {nullptr, nullptr, dense.inputs, width, panel, is_relu(dense.activation)};
+}
+
+void pack(const Dense& dense, const kernels::DenseLayer& layer, float* to) {
+  for (std::size_t column = 0; column < layer.width; column += layer.panel) {
+    const std::size_t stride = std::min(layer.panel, layer.width - column);
+    for (std::size_t input = 0; input < dense.inputs; ++input) {
+      copy(to + column * dense.inputs + input * stride,
+           dense.weights->data() + input * dense.outputs + column,
+           std::min(layer.panel, dense.outputs - column));
+    }
+  }
 }
 
 }  // namespace
@@ -46,12 +54,13 @@ void copy(float* to, const float* from, std::size_t size) noexcept {
 class NativeBackend::Executor final : public Engine {
  public:
   explicit Executor(const NativeBackend& backend)
-      : kernels_(backend.kernels_), memory_(buffer_room(backend.plan_)) {
+      : kernels_(backend.kernels_), memory_(room(backend)) {
     const Plan& plan = backend.plan_;
     std::vector<Slot> slots;
-    for (const Buffer& buffer : plan.buffers) {
-      slots.push_back({memory_.take(buffer.size), buffer.size});
-      std::copy(buffer.constant.begin(), buffer.constant.end(), slots.back().data);
+    for (std::size_t id = 0; id < plan.buffers.size(); ++id) {
+      const std::size_t size = plan.buffers[id].size;
+      slots.push_back(
+          {is_variable(backend, id) ? memory_.take(size) : backend.constants_[id], size});
     }
     observation_ = slots[plan.observation];
     state_in_ = slots[plan.state_in];
@@ -73,7 +82,7 @@ class NativeBackend::Executor final : public Engine {
     copy(observation_.data, observation, observation_.size);
     copy(state_in_.data, state, state_in_.size);
     for (const Bound& bound : steps_) {
-      std::visit([&](const auto& work) { execute(work, bound); }, bound.step->work);
+      std::visit([&](const auto& work) { perform(work, bound); }, bound.step->work);
     }
     copy(action, action_.data, action_.size);
     copy(next_state, state_out_.data, state_out_.size);
@@ -93,15 +102,24 @@ class NativeBackend::Executor final : public Engine {
     Slot output;
   };
 
-  void apply(const Map& map, const float* const* inputs, Slot output) noexcept {
-    kernels_.map[static_cast<std::size_t>(map.op)](inputs, output.data, output.size, map.a, map.b);
+  static bool is_variable(const NativeBackend& backend, std::size_t id) {
+    return !backend.constants_[id];
   }
 
-  void execute(const Map& map, const Bound& bound) noexcept {
-    apply(map, bound.inputs.data(), bound.output);
+  static std::size_t room(const NativeBackend& backend) {
+    std::size_t total = 0;
+    for (std::size_t id = 0; id < backend.constants_.size(); ++id) {
+      if (is_variable(backend, id)) total += AlignedBlock::room(backend.plan_.buffers[id].size);
+    }
+    return total;
   }
 
-  void execute(const Dense& dense, const Bound& bound) noexcept {
+  template <class Work>
+  void perform(const Work& work, const Bound& bound) noexcept {
+    execute(work, kernels_, {bound.inputs.data(), bound.output.data, bound.output.size});
+  }
+
+  void perform(const Dense& dense, const Bound& bound) noexcept {
     const PackedLayer& packed = *bound.packed;
     // In this order, each row overwrites the padding that the one before it left.
     for (std::size_t row = 0; row < dense.rows; ++row) {
@@ -109,14 +127,8 @@ class NativeBackend::Executor final : public Engine {
                     bound.output.data + row * dense.outputs, active_.data());
     }
     const float* sums = bound.output.data;
-    if (dense.activation && !packed.layer.relu) apply(*dense.activation, &sums, bound.output);
-  }
-
-  void execute(const Copy& work, const Bound& bound) noexcept {
-    float* to = bound.output.data;
-    for (const Copy::Run& run : work.runs) {
-      copy(to, bound.inputs[run.input] + run.offset, run.size);
-      to += run.size;
+    if (dense.activation && !packed.layer.relu) {
+      execute(*dense.activation, kernels_, {&sums, bound.output.data, bound.output.size});
     }
   }
 
@@ -128,36 +140,53 @@ class NativeBackend::Executor final : public Engine {
 };
 
 NativeBackend::NativeBackend(Plan plan, const kernels::Kernels& kernels)
-    : plan_(std::move(plan)), kernels_(kernels), weights_(weight_room(plan_, kernels.lanes)) {
-  std::vector<bool> has_zeros(plan_.buffers.size());
-  for (Step& step : plan_.steps) {
-    has_zeros[step.output] = ends_in_relu(step);
-    Dense* dense = std::get_if<Dense>(&step.work);
-    packed_.push_back(dense ? pack(*dense, has_zeros[step.inputs[0]]) : PackedLayer{});
-    if (dense) dense->weights = std::vector<float>();
-  }
-}
-
-NativeBackend::PackedLayer NativeBackend::pack(const Dense& dense, bool input_has_zeros) {
-  const std::size_t width = round_up(dense.outputs, kernels_.lanes);
-  const std::size_t in_registers = kernels::panel_vectors * kernels_.lanes;
-  // In a narrow layer, listing the active inputs costs more than the weights that it saves.
-  const bool sparse = input_has_zeros && width >= in_registers;
-  const std::size_t panel = sparse ? width : in_registers;
-
-  float* const weights = weights_.take(dense.inputs * width);
-  float* const bias = weights_.take(width);
-  std::copy(dense.bias.begin(), dense.bias.end(), bias);
-  for (std::size_t column = 0; column < width; column += panel) {
-    const std::size_t stride = std::min(panel, width - column);
-    for (std::size_t input = 0; input < dense.inputs; ++input) {
-      copy(weights + column * dense.inputs + input * stride,
-           &dense.weights[input * dense.outputs + column], std::min(panel, dense.outputs - column));
+    : plan_(std::move(plan)), kernels_(kernels), packed_(plan_.steps.size()) {
+  // Steps that share their weights, and lay them out alike, share the packed ones too.
+  std::map<std::tuple<const void*, std::size_t, std::size_t>, float*> weights;
+  const auto key = [](const Dense& dense, const kernels::DenseLayer& layer) {
+    return std::tuple<const void*, std::size_t, std::size_t>(dense.weights.get(), layer.inputs,
+                                                             layer.panel);
+  };
+  const std::vector<bool> rectified = rectified_buffers(plan_);
+  std::size_t room = AlignedBlock::room(0);
+  for (std::size_t i = 0; i < packed_.size(); ++i) {
+    const Dense* dense = std::get_if<Dense>(&plan_.steps[i].work);
+    if (!dense) continue;
+    // In a narrow layer, listing the active inputs costs more than the weights that it saves.
+    const bool sparse = rectified[plan_.steps[i].inputs[0]] &&
+                        dense->outputs > (kernels::panel_vectors - 1) * kernels.lanes;
+    const kernels::DenseLayer layer = lay_out(*dense, kernels.lanes, sparse);
+    packed_[i] = {sparse ? kernels.sparse : kernels.dense, layer};
+    room += AlignedBlock::room(layer.width);
+    if (weights.try_emplace(key(*dense, layer)).second) {
+      room += AlignedBlock::room(layer.inputs * layer.width);
     }
   }
-  const bool relu = dense.activation && dense.activation->op == Op::Relu;
-  return {sparse ? kernels_.sparse : kernels_.dense,
-          {weights, bias, dense.inputs, width, panel, relu}};
+  for (const Buffer& buffer : plan_.buffers) {
+    if (!buffer.constant.empty()) room += AlignedBlock::room(buffer.size);
+  }
+
+  memory_ = AlignedBlock(room);
+  float* const nothing = memory_.take(0);
+  for (Buffer& buffer : plan_.buffers) {
+    const std::vector<float> values = std::move(buffer.constant);
+    constants_.push_back(buffer.size == 0 ? nothing
+                         : values.empty() ? nullptr
+                                          : memory_.take(buffer.size));
+    copy(constants_.back(), values.data(), values.size());
+  }
+  for (std::size_t i = 0; i < packed_.size(); ++i) {
+    Dense* dense = std::get_if<Dense>(&plan_.steps[i].work);
+    if (!dense) continue;
+    kernels::DenseLayer& layer = packed_[i].layer;
+    float*& shared = weights[key(*dense, layer)];
+    if (!shared) pack(*dense, layer, shared = memory_.take(layer.inputs * layer.width));
+    float* const bias = memory_.take(layer.width);
+    copy(bias, dense->bias.data(), dense->outputs);
+    layer.weights = shared;
+    layer.bias = bias;
+    dense->weights = nullptr;
+  }
 }
 
 std::unique_ptr<Engine> NativeBackend::make_engine() const {

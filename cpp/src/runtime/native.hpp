@@ -13,7 +13,7 @@ class NativeBackend final : public Backend {
 
   std::unique_ptr<Engine> make_engine() const override;
 
-  /// Its dense steps no longer hold their weights.
+  /// It no longer holds its weights and constants.
   const plan::Plan& plan() const { return plan_; }
   const char* instruction_set() const { return kernels_.name; }
 
@@ -25,13 +25,14 @@ class NativeBackend final : public Backend {
     kernels::DenseLayer layer = {};
   };
 
-  PackedLayer pack(const plan::Dense& dense, bool input_has_zeros);
-
   plan::Plan plan_;
   const kernels::Kernels& kernels_;
-  AlignedBlock weights_;
+  /// Weights and constants.
+  AlignedBlock memory_{0};
   /// One per step; empty where the step is not dense.
   std::vector<PackedLayer> packed_;
+  /// One per buffer; null where each engine needs its own.
+  std::vector<float*> constants_;
 };
 
 }  // namespace td3::detail

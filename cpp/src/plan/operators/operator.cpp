@@ -1,5 +1,6 @@
 #include "plan/operators/operator.hpp"
 
+#include "limits.hpp"
 #include "td3/error.hpp"
 #include "text.hpp"
 
@@ -25,9 +26,20 @@ const Value& Call::floats(std::size_t index) {
   return value;
 }
 
-const std::vector<std::int64_t>& Call::known_integers(std::size_t index) {
+const Value& Call::numbers(std::size_t index) {
   const Value& value = input(index);
+  if (value.type == Type::boolean) throw Error(join("input ", index, " must hold numbers"));
+  return value;
+}
+
+const Value& Call::integers(std::size_t index) {
+  const Value& value = numbers(index);
   if (value.type == Type::float32) throw Error(join("input ", index, " must hold integers"));
+  return value;
+}
+
+const std::vector<std::int64_t>& Call::known_integers(std::size_t index) {
+  const Value& value = integers(index);
   if (!value.constant) throw Unsupported(join("input ", index, " computed from the observation"));
   builder.spend(value.size());
   return value.constant->integers;
@@ -54,6 +66,32 @@ std::int64_t Call::integer(const std::string& name, std::optional<std::int64_t> 
     throw Error("the attribute " + name + " must be one integer");
   }
   return found->integers[0];
+}
+
+std::string Call::text(const std::string& name, const std::string& fallback) {
+  const onnx::Attribute* found = attribute(name);
+  if (!found) return fallback;
+  if (found->strings.size() != 1) throw Error("the attribute " + name + " must be one string");
+  return found->strings[0];
+}
+
+Shape Call::sizes(const std::string& name, std::size_t count, std::int64_t least,
+                  std::int64_t fallback) {
+  const onnx::Attribute* found = attribute(name);
+  const Shape values = found ? found->integers : Shape(count, fallback);
+  bool valid = values.size() == count;
+  for (const std::int64_t value : values) {
+    valid &= value >= least && value <= static_cast<std::int64_t>(limits::computed_elements);
+  }
+  if (!valid) {
+    throw Error(join("the attribute ", name, " must be ", count, " integers from ", least, " to ",
+                     limits::computed_elements));
+  }
+  return values;
+}
+
+void Call::expect(const std::string& name, std::int64_t value) {
+  if (integer(name, value) != value) throw Unsupported(join(name, " = ", integer(name)));
 }
 
 std::optional<Shape> Call::list(const std::string& name, std::size_t index, std::int64_t since) {

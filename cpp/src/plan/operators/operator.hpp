@@ -21,11 +21,16 @@ class Call {
   const std::int64_t opset;
 
   std::size_t input_count() const { return inputs_.size(); }
+  std::size_t output_count() const { return node_.outputs.size(); }
   bool has_input(std::size_t index) const { return index < inputs_.size() && inputs_[index]; }
   /// Of any type.
   const Value& input(std::size_t index);
   /// Of float32.
   const Value& floats(std::size_t index);
+  /// Of float32, int32 or int64.
+  const Value& numbers(std::size_t index);
+  /// Of int32 or int64.
+  const Value& integers(std::size_t index);
   /// An integer input that must be known while planning, such as a shape.
   const std::vector<std::int64_t>& known_integers(std::size_t index);
 
@@ -34,6 +39,12 @@ class Call {
   float real(const std::string& name, float fallback);
   /// Without a fallback, the attribute is required.
   std::int64_t integer(const std::string& name, std::optional<std::int64_t> fallback = {});
+  std::string text(const std::string& name, const std::string& fallback);
+  /// `count` integers from `least` up, each `fallback` if the attribute is absent.
+  Shape sizes(const std::string& name, std::size_t count, std::int64_t least,
+              std::int64_t fallback);
+  /// For an attribute of which only one value is implemented.
+  void expect(const std::string& name, std::int64_t value);
 
   /// A list that moved from an attribute to an input in opset `since`.
   std::optional<Shape> list(const std::string& name, std::size_t index, std::int64_t since);
@@ -47,11 +58,16 @@ class Call {
   std::vector<bool> read_inputs_;
 };
 
-using Values = std::vector<Value>;
 using Operators = std::map<std::string, std::function<Values(Call&)>>;
 
+Operators constant_operators();
 Operators elementwise_operators();
+Operators index_operators();
 Operators linear_operators();
 Operators movement_operators();
+Operators normalization_operators();
+Operators recurrent_operators();
+Operators reduction_operators();
+Operators window_operators();
 
 }  // namespace td3::detail::plan
