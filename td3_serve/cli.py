@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from td3_serve.address import DEFAULT_URL
-from td3_serve.errors import Td3Error
+from td3_serve.errors import Td3Error, printable
 from td3_serve.policy import Policy
 
 app = typer.Typer(
@@ -59,6 +59,39 @@ def inspect(
     from td3_serve.summary import summarise
 
     (print_json if as_json else show_summary)(summarise(Policy(path, backend)))
+
+
+@app.command()
+def replay(
+    path: PolicyArgument,
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="Observations: CSV, NPY or NPZ.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="ACTIONS.csv", help="Write the actions."),
+    ] = None,
+    reference: Annotated[
+        Path | None, typer.Option(metavar="LOG", help="A known-good log to take ranges from.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="For logged actions. Default: 1% of their scale.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help=".png, .svg or .pdf")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any finding.")] = False,
+    backend: BackendOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Run logged observations, and name the elements that look wrong.
+
+    Example: td3 replay policy.onnx robot.csv -o actions.csv
+    """
+    from td3_serve.display import show_replay
+    from td3_serve.replay import replay
+
+    policy = Policy(path, backend)
+    report = replay(policy, log, output=output, reference=reference, tolerance=tolerance, plot=plot)
+    (print_json if as_json else show_replay)(report)
+    if strict and report["findings"]:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -113,8 +146,12 @@ def serve(
             pass
 
 
+def _tell(kind: str, message: str) -> None:
+    print(f"{kind}:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+
+
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    _tell("warning", str(message))
 
 
 def main() -> None:
@@ -123,13 +160,11 @@ def main() -> None:
     try:
         app()
     except (Td3Error, OSError) as error:
-        from td3_serve.display import printable
-
         named = isinstance(error, OSError) and error.filename and error.strerror
         message = (
             f"{error.filename}: {error.strerror}"
             if isinstance(error, OSError) and named
             else str(error)
         )
-        print("error:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+        _tell("error", message)
         sys.exit(2)

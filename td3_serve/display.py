@@ -8,10 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-
-def printable(text: str) -> str:
-    """With control characters spelt out, so that a name cannot steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from td3_serve.errors import printable
 
 
 def show_table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
@@ -84,3 +81,18 @@ def show_latency(report: dict[str, Any]) -> None:
         else "No comparison: ONNX Runtime needs the .onnx export"
     )
     print(f"{comparison} ({report['steps']:,} steps on {report['processor']}).")
+
+
+def show_replay(report: dict[str, Any]) -> None:
+    """One line for each finding, so that no name is folded."""
+    print(f"Replayed {report['rows']:,} rows, with columns matched by {report['matched_by']}.")
+    if not report["ranges"]:
+        print("The policy has no ranges. To check ranges and units, pass --reference GOOD_LOG.")
+    if report["largest_difference"] is not None:
+        print(f"The logged actions differ by at most {report['largest_difference']:.3g}.")
+    for finding in report["findings"]:
+        where = f" (row {finding['row']:,})" if finding["row"] else ""
+        kind = finding["kind"].replace("_", "-")
+        print(printable(f"{finding['element']}: {kind}: {finding['detail']}{where}"))
+    count = len(report["findings"])
+    print(f"{count} finding{'s' * (count != 1)}." if count else "No findings.")

@@ -8,7 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from td3_serve import _core, backends
-from td3_serve.errors import FallbackWarning, PolicyError, UsageError
+from td3_serve.errors import FallbackWarning, PolicyError, UsageError, printable
 from td3_serve.observation import Floats, as_floats
 
 
@@ -41,6 +41,8 @@ class Policy:
                 FallbackWarning,
                 stacklevel=2,
             )
+        if caveat := self.contract.source.get("warning"):
+            warnings.warn(f"{self._path}: {printable(caveat)}", stacklevel=2)
 
     @property
     def path(self) -> Path:

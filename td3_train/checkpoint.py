@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from td3_serve.errors import UsageError
+from td3_serve.files import replacing
 from td3_train.errors import CheckpointError
-from td3_train.files import replacing
 
 FORMAT_VERSION = 1
 

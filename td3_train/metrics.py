@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from td3_serve.errors import UsageError
-from td3_train.files import write_atomically
+from td3_serve.files import write_atomically
 from td3_train.run_folder import METRICS
 
 COLUMNS = (

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from rich import progress as rich
 from rich.console import Console
 
+from td3_serve.errors import printable
+
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print("\n".join(map(printable, message.splitlines())), file=sys.stderr, flush=True)
 
 
 class Reporter:

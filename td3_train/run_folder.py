@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from td3_serve.errors import UsageError
-from td3_train.files import write_atomically
+from td3_serve.files import write_atomically
 
 CONFIG = "config.toml"
 VERSIONS = "versions.json"

@@ -15,7 +15,7 @@ from td3_serve.observation import Flattener
 from td3_train.config import Config
 
 # A bound this large stands for "none": float32's maximum is a common placeholder.
-_LARGEST_BOUND = 1e15
+LARGEST_BOUND = 1e15
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 
 Doubles = NDArray[np.float64]
@@ -31,6 +31,10 @@ def round_inward(low: Any, high: Any, dtype: DTypeLike) -> tuple[NDArray[Any], N
             np.where(near_low < low, np.nextafter(near_low, up), near_low),
             np.where(near_high > high, np.nextafter(near_high, -up), near_high),
         )
+
+
+def element_names(terms: Sequence[tuple[str, int]]) -> tuple[str, ...]:
+    return tuple(n if count == 1 else f"{n}.{i}" for n, count in terms for i in range(count))
 
 
 def _leaves(space: spaces.Space[Any], name: str) -> Iterator[tuple[str, int]]:
@@ -63,8 +67,7 @@ class Observations:
             return cls(size)
         if any(count == 0 for _, count in leaves) or len(dict(leaves)) != len(leaves):
             raise UsageError("each observation term needs a name of its own, and an element")
-        names = (n if count == 1 else f"{n}.{i}" for n, count in leaves for i in range(count))
-        return cls(size, leaves, tuple(names))
+        return cls(size, leaves, element_names(leaves))
 
     @cached_property
     def flatten(self) -> Flattener:
@@ -136,7 +139,7 @@ class Actions:
 
         low, high = bound("action_low", self.low), bound("action_high", self.high)
         for i in range(self.size):
-            if max(abs(low[i]), abs(high[i])) >= _LARGEST_BOUND:
+            if max(abs(low[i]), abs(high[i])) >= LARGEST_BOUND:
                 raise UsageError(
                     f"action {i} is unbounded ({low[i]:g} to {high[i]:g}), and TD3 needs bounds. "
                     "Give them with --set action_low=-1 --set action_high=1, or a list for each"

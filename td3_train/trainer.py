@@ -14,6 +14,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from td3_serve.errors import UsageError, listing
+from td3_serve.files import write_atomically
 from td3_train import run_folder
 from td3_train.agent import Agent
 from td3_train.checkpoint import open_checkpoint
@@ -23,7 +24,6 @@ from td3_train.envs.facts import read_facts, registered_id
 from td3_train.envs.make import absolute_name, make_env, short_name
 from td3_train.envs.stream import Stream
 from td3_train.envs.wrappers import Unwrapping, unwrap
-from td3_train.files import write_atomically
 from td3_train.loop import Callback, Loop
 from td3_train.reporter import Reporter
 from td3_train.settings import Settings, amend, merge, read_settings, resolve, to_toml

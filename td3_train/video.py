@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from td3_serve.errors import UsageError
+from td3_serve.files import replacing
 from td3_train.envs import AnyEnv
 from td3_train.envs.make import describe_failure
-from td3_train.files import replacing
 
 _FORMATS = {".mp4": "mp4", ".webm": "webm", ".gif": "gif"}
 

@@ -169,6 +169,11 @@ void bind_policy(py::module_& module) {
       .def("run_batch", run_batch, py::arg("observations"), py::arg("states"),
            py::arg("actions").noconvert(), py::arg("next_states").noconvert(), py::arg("computed"));
 
+  module.def("try_plan", [](std::string_view bytes) {
+    onnx::Model model = onnx::parse(bytes);
+    model.metadata.emplace();  // stands in for the contract that a graph with state needs
+    plan::make_plan(model, onnx::read_signature(model));
+  });
   py::class_<PolicyFile>(module, "PolicyFile")
       .def(py::init<std::string_view>())
       .def_property_readonly("signature", &PolicyFile::signature)

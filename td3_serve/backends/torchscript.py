@@ -18,11 +18,13 @@ def recognises(data: bytes) -> bool:
     return data.startswith(b"PK\x03\x04")
 
 
-def open_module(entries: dict[str, bytes]) -> Any:
+def open_module(
+    entries: dict[str, bytes], vet_source: Callable[[bytes], None] | None = None
+) -> Any:
     """The module in an archive's entries, once its code is known to be tensor arithmetic alone."""
     from td3_serve.backends import torchscript_archive as archive
 
-    archive.vet(entries)
+    archive.vet(entries, vet_source)
     require("torch")
     import torch
 

@@ -10,6 +10,7 @@ import pickletools
 import re
 import struct
 import zipfile
+from collections.abc import Callable
 
 from td3_serve.errors import PolicyError
 
@@ -28,7 +29,8 @@ _SYNTAX = (
     *(ast.Constant, ast.List, ast.Tuple, ast.UnaryOp, ast.USub, ast.Load, ast.Store),
 )
 _DATA_NAMES = re.compile(
-    r"__torch__[\w.]* \w+|torch \w+Storage|torch\._utils _rebuild_tensor_v2|collections OrderedDict"
+    r"__torch__(?!\.torch\.classes)[\w.]* \w+|torch (\w+Storage|device)|collections OrderedDict"
+    r"|torch\._utils _rebuild_tensor_v2|torch\.jit\._pickle (build_[a-z]+list|restore_type_tag)"
 )
 
 
@@ -78,15 +80,20 @@ def canonical_form(entries: dict[str, bytes]) -> bytes:
     return b"".join(struct.pack("<Q", len(part)) + part for part in parts)
 
 
-def vet(entries: dict[str, bytes]) -> None:
-    """Refuse an archive that could do more than compute tensors."""
+def vet(entries: dict[str, bytes], vet_source: Callable[[bytes], None] | None = None) -> None:
+    """Refuse an archive that could do more than compute tensors.
+
+    A caller that only loads the module, and never runs it, may give a check of its own.
+    """
     for name, content in entries.items():
         try:
             if name.startswith("code/") and not name.endswith(".debug_pkl"):
-                _vet_source(content)
-            elif name in ("data.pkl", "constants.pkl"):
+                (vet_source or _vet_source)(content)
+            elif name in ("data.pkl", "constants.pkl", "traced_inputs.pkl"):
                 _vet_data(content)
-            elif not re.fullmatch(r"(extra|\.data|data|constants|code)/.*|version|byteorder", name):
+            elif not re.fullmatch(
+                r"(extra|\.data|data|constants|code|traced_inputs)/.*|version|byteorder", name
+            ):
                 raise ValueError("it is no part of a policy")
         except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
             raise PolicyError(

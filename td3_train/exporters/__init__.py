@@ -7,12 +7,12 @@ import onnx
 
 from td3_serve import Policy, _core, backends
 from td3_serve.errors import PolicyError, UsageError
+from td3_serve.files import write_atomically
 from td3_train import run_folder
 from td3_train.agent import Agent
 from td3_train.exporters.actor import actor_policy
 from td3_train.exporters.contract import read_entries, write_entries
 from td3_train.exporters.torchscript import to_torchscript
-from td3_train.files import write_atomically
 from td3_train.reporter import say
 from td3_train.trained import TrainedActor
 

@@ -89,6 +89,8 @@ def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
         "steps": str(actor.steps),
         "actor": actor.which,
     }
+    if config.normalize_observations:
+        source["normalizer"] = "in the graph"
     if checkpoint:
         source["checkpoint"] = checkpoint
     if config.env_kwargs:

@@ -31,7 +31,28 @@ class ContractDraft:
     action_bounds: tuple[Floats, Floats] | None = None
     safe_action: Floats | None = None
     period: float | None = None
+    extras: Mapping[str, Floats] = field(default_factory=dict)
     source: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, contract: _core.Contract) -> "ContractDraft":
+        def known(low: Floats, high: Floats) -> tuple[Floats, Floats] | None:
+            return (low, high) if np.isfinite([low, high]).any() else None
+
+        return cls(
+            contract.observation_names,
+            [
+                (name, place.stop - place.start)
+                for name, place in contract.observation_terms.items()
+            ],
+            known(contract.observation_low, contract.observation_high),
+            contract.action_names,
+            known(contract.action_low, contract.action_high),
+            contract.safe_action,
+            contract.period,
+            contract.extras,
+            contract.source,
+        )
 
 
 def _numbers(values: NDArray[Any]) -> str:
@@ -50,7 +71,7 @@ def _names(names: Sequence[str] | None) -> str:
     return json.dumps(list(names), ensure_ascii=False) if names else "unknown"
 
 
-def _sizes(model: onnx.ModelProto) -> dict[str, int]:
+def port_sizes(model: onnx.ModelProto) -> dict[str, int]:
     ports = [*model.graph.input, *model.graph.output]
     return {port.name: port.type.tensor_type.shape.dim[-1].dim_value for port in ports}
 
@@ -72,6 +93,7 @@ def _entries(draft: ContractDraft, sizes: Mapping[str, int]) -> dict[str, str]:
         "action_high": _numbers(bounds[1]) if bounds else "unbounded",
         "safe_action": _numbers(np.clip(safe, *bounds) if bounds else safe),
         "period": "unknown" if draft.period is None else repr(float(draft.period)),
+        **{f"extras.{key}": _numbers(values) for key, values in draft.extras.items()},
         **{f"source.{key}": value for key, value in draft.source.items()},
     }
     if draft.observation_terms:
@@ -135,7 +157,7 @@ def seal(
     """
     if not np.isfinite(actions).all():
         raise PolicyError("the source computes NaN or infinity for ordinary observations")
-    entries = _entries(draft, _sizes(model)) | {
+    entries = _entries(draft, port_sizes(model)) | {
         "td3.check.observations": _numbers(observations[:rows]),
         # Twelve digits: the last bits of a float64 product differ from machine to machine.
         "td3.check.actions": json.dumps([float(f"{a:.12g}") for a in actions[:rows].ravel()]),
@@ -151,8 +173,7 @@ def seal(
     for i in np.flatnonzero(needed > MOST_TOLERANCE * scale):
         raise PolicyError(
             f"in float32, action {i} is off by up to {needed[i] / _ERROR_MARGIN:.3g}, which needs "
-            f"a "
-            f"tolerance above {MOST_TOLERANCE:g} of its scale ({scale[i]:.3g}). The usual causes "
+            f"a tolerance above {MOST_TOLERANCE:g} of its scale ({scale[i]:.3g}). The usual causes "
             "are observations with a large mean (train with normalize_observations=true), very "
             "large weights, or narrow bounds far from zero"
         )

@@ -1,18 +1,36 @@
 """Writes ONNX graphs node by node."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from td3_train.exporters import walk
+
 # Older robot runtimes stop here. The `onnx` package's own defaults are much newer.
 OPSET = 13
 IR_VERSION = 7
 
 
-def port(name: str, size: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", size])
+# Those that are one node. The others are spelt out, since opset 13 lacks them.
+_ACTIVATION_NODES = {
+    "relu": "Relu",
+    "tanh": "Tanh",
+    "elu": "Elu",
+    "leaky_relu": "LeakyRelu",
+    "selu": "Selu",
+    "sigmoid": "Sigmoid",
+    "softplus": "Softplus",
+    "softsign": "Softsign",
+}
+ACTIVATIONS = (*_ACTIVATION_NODES, "silu", "gelu", "mish")
+
+
+def is_batched(model: onnx.ModelProto) -> bool:
+    return not model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
 
 
 class GraphBuilder:
@@ -21,6 +39,8 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
+        self._opsets = {"": OPSET}
+        self._sparse: list[onnx.SparseTensorProto] = []
 
     def constant(self, values: Any, dtype: Any = np.float32) -> str:
         name = f"constant_{len(self.constants)}"
@@ -45,20 +65,54 @@ class GraphBuilder:
         """Clip takes only one bound for all elements."""
         return self.node("Max", self.node("Min", value, high), low, output=output)
 
+    def pick(self, value: str, columns: Any) -> str:
+        return self.node("Gather", value, self.constant(columns, np.int64), axis=1)
+
+    def reshape(self, value: str, *shape: int) -> str:
+        return self.node("Reshape", value, self.constant(shape, np.int64))
+
     def activate(self, value: str, activation: str) -> str:
         if activation == "silu":
             return self.node("Mul", value, self.node("Sigmoid", value))
-        return self.node(activation.capitalize(), value)
+        if activation == "mish":
+            return self.node("Mul", value, self.node("Tanh", self.node("Softplus", value)))
+        if activation == "gelu":
+            gate = self.node("Add", self.node("Erf", self.node("Div", value, 2**0.5)), 1)
+            return self.node("Mul", self.node("Mul", value, gate), 0.5)
+        return self.node(_ACTIVATION_NODES[activation], value)
 
-    def model(self, observations: int, actions: int, state: int) -> onnx.ModelProto:
+    def embed(self, model: onnx.ModelProto, inputs: Mapping[str, str]) -> dict[str, str]:
+        """Add another model's nodes, fed with these values. Returns the values of its outputs."""
+        prefix = f"value_{len(self.nodes)}_"
+        names: dict[str, str] = defaultdict(lambda: f"{prefix}{len(names)}", inputs)
+        graph = onnx.GraphProto()
+        graph.CopyFrom(model.graph)
+        walk.rename(graph, names.__getitem__)
+        self.nodes += graph.node
+        self.constants += graph.initializer
+        self._sparse += graph.sparse_initializer
+        used = {node.domain for node in walk.nodes(graph)} | {""}
+        self._opsets |= {
+            each.domain: each.version for each in model.opset_import if each.domain in used
+        }
+        return {port.name: names[port.name] for port in model.graph.output}
+
+    def model(
+        self, observations: int, actions: int, state: int, batched: bool = True
+    ) -> onnx.ModelProto:
+        def port(name: str, size: int) -> onnx.ValueInfoProto:
+            shape = ["batch" if batched else 1, size]
+            return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
         inputs, outputs = [port("obs", observations)], [port("actions", actions)]
         if state:
             inputs.append(port("state_in", state))
             outputs.append(port("state_out", state))
-        graph = helper.make_graph(self.nodes, "policy", inputs, outputs, self.constants)
+        graph = helper.make_graph(
+            self.nodes, "policy", inputs, outputs, self.constants, sparse_initializer=self._sparse
+        )
+        opsets = [helper.make_opsetid(*each) for each in self._opsets.items()]
+        version = max(IR_VERSION, helper.find_min_ir_version_for(opsets[:1], ignore_unknown=True))
         return helper.make_model(
-            graph,
-            producer_name="td3",
-            ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            graph, producer_name="td3", ir_version=version, opset_imports=opsets
         )

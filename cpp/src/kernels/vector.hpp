@@ -25,8 +25,8 @@ TD3_INLINE Floats splat(float x) { return x - Floats{}; }
 
 // Each comparison is false for NaN, and then picks the operand that may be NaN.
 TD3_INLINE Floats relu(Floats x) { return x < 0 ? Floats{} : x; }
-TD3_INLINE Floats min(Floats x, Floats y) { return (x < y) | (x != x) ? x : y; }
-TD3_INLINE Floats max(Floats x, Floats y) { return (x > y) | (x != x) ? x : y; }
+TD3_INLINE Floats min(Floats x, Floats y) { return ((x < y) | (x != x)) ? x : y; }
+TD3_INLINE Floats max(Floats x, Floats y) { return ((x > y) | (x != x)) ? x : y; }
 TD3_INLINE Floats clamp(Floats x, float low, float high) {
   x = x < low ? splat(low) : x;
   return x > high ? splat(high) : x;
@@ -151,7 +151,7 @@ TD3_BY_LANE(fmod, x[i], y[i])
 /// The remainder with the sign of y.
 TD3_INLINE Floats modulo(Floats x, Floats y) {
   const Floats rest = fmod(x, y);
-  return (rest != 0) & ((rest < 0) != (y < 0)) ? rest + y : rest;
+  return ((rest != 0) & ((rest < 0) != (y < 0))) ? rest + y : rest;
 }
 
 }  // namespace

@@ -19,8 +19,9 @@ std::int32_t first_where(std::size_t size, Test test) noexcept {
 
 std::int32_t first_outside(const float* values, const std::vector<float>& low,
                            const std::vector<float>& high) noexcept {
-  return first_where(low.size(),
-                     [&](std::size_t i) { return (values[i] < low[i]) | (values[i] > high[i]); });
+  return first_where(low.size(), [&](std::size_t i) {
+    return int{values[i] < low[i]} | int{values[i] > high[i]};
+  });
 }
 
 void warn(Status& status, Warning warning, std::int32_t element) noexcept {

@@ -1,0 +1,65 @@
+"""Every part of an ONNX graph, those in the graphs nested in it included."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from graphs(inner)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for each in graphs(graph):
+        yield from each.node
+
+
+def tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    for each in graphs(graph):
+        yield from each.initializer
+        for sparse in each.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+        for attribute in (attribute for node in each.node for attribute in node.attribute):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            if attribute.HasField("sparse_tensor"):
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+
+
+def needed(graph: onnx.GraphProto, outputs: Iterable[str]) -> set[str]:
+    """The names of all values that the given ones are computed from, and their own."""
+    writers = {name: node for node in graph.node for name in node.output}
+    found, waiting = {""}, list(outputs)
+    while waiting:
+        name = waiting.pop()
+        if name not in found and (node := writers.get(name)):
+            waiting += node.input
+            for inner in subgraphs(node):
+                waiting += [name for each in nodes(inner) for name in each.input]
+                waiting += [port.name for port in inner.output]
+        found.add(name)
+    return found - {""}
+
+
+def rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
+    """Rename every value, and drop the notes of exporters, which may hold local paths."""
+    for each in graphs(graph):
+        each.name = "graph"
+        del each.value_info[:]
+        stored = [*each.initializer, *(sparse.values for sparse in each.sparse_initializer)]
+        for value in [*each.input, *each.output, *stored]:
+            value.name = new_name(value.name)
+        for node in each.node:
+            node.ClearField("name")
+            for names in (node.input, node.output):
+                names[:] = [name and new_name(name) for name in names]
+        for part in [each, *each.input, *each.output, *stored, *each.node]:
+            part.ClearField("doc_string")
+            part.ClearField("metadata_props")

@@ -1,0 +1,98 @@
+"""Actors in checkpoints of no particular library, and in CleanRL's."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from td3_serve.errors import PolicyError, listing
+from td3_train.importers.actor import Actor
+from td3_train.importers.network import Bounds
+from td3_train.importers.weights import Weights
+
+
+def _word(words: str) -> str:
+    """A pattern for names that have one of these words, perhaps with a number."""
+    return rf"(?i)(?<![a-z])({words})(?![a-z])"
+
+
+_NOT_ACTOR = _word("critics?|q|qf|qnet|v|vf|value|values|targ|target|alpha|temperature|log_alpha")
+_ACTOR = _word("actor|pi|policy")
+_NOISE = (
+    _word("log_?stds?|log_?sigmas?|log_?var|sigma|sigma_param")
+    + r"|(^|[._])std(_?(layer|head|linear))?\.(weight|bias)$|^std$"
+)
+_STATISTICS = _word("norm|normali[sz]er|rms|mean|std|var|scaler|preprocessor")
+
+
+def _first_of_several(weights: Weights) -> Weights:
+    """CleanRL saves a tuple: the actor, and then its critics."""
+    return weights.part("0.") if weights.names(r"^0\.fc_(mu|mean)\.") else weights
+
+
+def _only_actor(weights: Weights) -> Weights:
+    weights.drop(_NOT_ACTOR)
+    own = weights.names(_ACTOR)
+    others = [name for name in weights.names() if name not in own]
+    # Other tensors may be a shared trunk or a normaliser, and stay to be taken or refused.
+    counters = [name for name in others if "." not in name and not re.search(_STATISTICS, name)]
+    for name in counters if own else []:
+        if not re.search("action|weight|bias", name):
+            weights.drop(f"^{re.escape(name)}$")
+    starts = {name.partition(".")[0] + "." for name in weights.names()}
+    if (
+        len(starts) == 1
+        and all(name.count(".") > 0 for name in weights.names())
+        and not weights.names(r"^[^.]*\.weight$")
+    ):
+        return _only_actor(weights.part(starts.pop()))
+    return weights
+
+
+def _bounds(weights: Weights, size: int) -> Bounds | None:
+    def numbers(pattern: str) -> np.ndarray | None:
+        names = weights.names(rf"(^|\.)({pattern})$")
+        if not names:
+            return None
+        values = weights.take(names[0])
+        # CleanRL has stored one row for each of its envs.
+        rows = values.reshape(-1, size) if values.size % size == 0 else values.reshape(-1, 1)
+        if not rows.size or np.ptp(rows, axis=0).any():
+            raise PolicyError(f"{names[0]!r} has {values.size} numbers for {size} actions")
+        return np.broadcast_to(rows[0], size)
+
+    half = numbers("action_scale|max_action|act_limit")
+    if half is None:
+        return None
+    if (half < 0).any():
+        raise PolicyError("its action scale is negative")
+    middle = numbers("action_bias")
+    middle = np.zeros(size) if middle is None else middle
+    return middle - half, middle + half
+
+
+def read_state_dict(weights: Weights) -> Actor:
+    weights = _only_actor(_first_of_several(weights))
+    if not weights.names(r"weight$"):
+        found = f"only {listing(weights.names())}" if weights.names() else "none of an actor"
+        raise PolicyError(f"it has no weights that td3 recognises: its tensors are {found}")
+    is_clean_ppo = "actor_logstd" in weights and "actor_mean.0.weight" in weights
+    is_clean = "action_scale" in weights and bool(weights.names(r"^fc_(mu|mean)\.weight$"))
+    weights.drop(_NOISE)
+    actor = Actor("state dict", weights.chain(""))
+    bounds = _bounds(weights, actor.action_size)
+    weights.expect_all_taken()
+    if is_clean_ppo:
+        doubt = "CleanRL's PPO normalises observations, and does not save the statistics"
+        return replace(
+            actor,
+            format="CleanRL",
+            usual_activation="tanh",
+            output="linear",
+            may_lack_normalizer=doubt,
+        )
+    if is_clean:
+        return replace(
+            actor, format="CleanRL", usual_activation="relu", output="tanh", bounds=bounds
+        )
+    return replace(actor, bounds=bounds)
