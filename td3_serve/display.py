@@ -1,5 +1,6 @@
 """Reports as tables for a terminal. Text from files is shown as text, never as markup."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,7 +22,8 @@ def show_table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> N
         table.add_column(Text(printable(title)), overflow="fold")
     for row in cells:
         table.add_row(*row)
-    Console().print(table)
+    # In a file or a pipe, nothing is folded.
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
 
 def _elements(contract: dict[str, Any], kind: str, open_end: str, *more: str) -> list[list[Any]]:
@@ -58,7 +60,7 @@ def show_summary(summary: dict[str, Any]) -> None:
         show_table(header, _elements(contract, "observation", "unknown"))
     if contract["sealed"]:
         header = ["Action", "Name", "Low", "High", "Safe", "Tolerance"]
-        rows = _elements(contract, "action", "unbounded", "safe_action", "tolerance")
+        rows = _elements(contract, "action", "none", "safe_action", "tolerance")
         extras = contract["extras"]
         rows = [row + [values[i] for values in extras.values()] for i, row in enumerate(rows)]
         show_table([*header, *extras], rows)

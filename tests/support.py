@@ -103,3 +103,38 @@ def plain_actions(path, observations):
         state = dict(zip(state, after, strict=True))
         actions.append(action.ravel())
     return np.array(actions)
+
+
+def imported(file, out=None, **options):
+    """`td3 import`, in this process. `spec` may be TOML text."""
+    from td3_serve import Policy
+    from td3_train.importers import Options, import_policy
+
+    out = out or file.with_name("imported.onnx")
+    if isinstance(options.get("spec"), str):
+        out.with_name("spec.toml").write_text(options["spec"])
+        options["spec"] = out.with_name("spec.toml")
+    import_policy(file, out, Options(**options))
+    return Policy(out)
+
+
+def episode(policy, observations):
+    from td3_serve import Runner
+
+    runner = Runner(policy)
+    return np.array([runner.step(row) for row in observations])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def nodes_of(*lines):
+    """Each line is "output = Op input input", or a pair of that and the attributes."""
+    nodes = []
+    for line in lines:
+        text, attributes = (line, {}) if isinstance(line, str) else line
+        outputs, _, call = text.partition(" = ")
+        op, *inputs = (word.strip("-") for word in call.split())
+        nodes.append(helper.make_node(op, inputs, outputs.split(), **attributes))
+    return nodes

@@ -81,33 +81,75 @@ TEST_CASE("a layer whose inputs are all zero gives its bias") {
   }
 }
 
-TEST_CASE("activations are within 4e-7 of their value, from tiny arguments to huge ones") {
-  Floats x = {0};
+TEST_CASE("our own functions are accurate, from tiny arguments to huge ones") {
+  struct Function {
+    Op op;
+    double (*exact)(double);
+    /// Of the value, and besides. The tail of a Gelu is e^(-x^2), which magnifies rounding.
+    double relative = 4e-7, absolute = 1e-37;
+  };
+  const Function functions[] = {
+      {Op::Tanh, [](double x) { return activate("Tanh", x); }},
+      {Op::Sigmoid, [](double x) { return activate("Sigmoid", x); }},
+      {Op::Elu, [](double x) { return activate("Elu", x); }},
+      {Op::Exp, [](double x) { return std::exp(x); }},
+      {Op::Erf, [](double x) { return std::erf(x); }},
+      {Op::Softplus, [](double x) { return x > 40 ? x : std::log1p(std::exp(x)); }},
+      {Op::Gelu, [](double x) { return x / 2 * std::erfc(-x / std::sqrt(2.0)); }, 4e-7, 1e-7},
+      {Op::Round, [](double x) { return std::nearbyint(x); }, 0, 0},
+      {Op::Floor, [](double x) { return std::floor(x); }, 0, 0},
+      {Op::Ceil, [](double x) { return std::ceil(x); }, 0, 0},
+  };
+  Floats x = {0, 0.5, 1.5, -2.5, 0x1p23f - 0.5f};
   for (float magnitude = 1e-30f; magnitude < 1e30f;
-       magnitude *= magnitude < 0.01f || magnitude > 99 ? 3.0f : 1.001f) {
+       magnitude *= magnitude < 0.01f || magnitude > 110 ? 3.0f : 1.001f) {
     x.insert(x.end(), {magnitude, -magnitude});
   }
   for (const std::string& set : td3::instruction_sets()) {
-    for (const auto& [op, name] :
-         {std::pair{Op::Tanh, "Tanh"}, {Op::Sigmoid, "Sigmoid"}, {Op::Elu, "Elu"}}) {
-      const Floats y = apply(set, op, x);
+    for (const Function& function : functions) {
+      const Floats y = apply(set, function.op, x);
       std::size_t wrong = 0;
       for (std::size_t i = 0; i < x.size(); ++i) {
-        const double expected = activate(name, x[i]);
-        wrong += !(std::abs(y[i] - expected) <= 4e-7 * std::abs(expected) + 1e-37);
+        const double expected = function.exact(x[i]);
+        const double allowed = function.relative * std::abs(expected) + function.absolute;
+        const bool overflows = expected > std::numeric_limits<float>::max();
+        wrong += overflows ? y[i] != infinity : !(std::abs(y[i] - expected) <= allowed);
       }
       CAPTURE(set);
-      CAPTURE(static_cast<int>(op));
+      CAPTURE(std::string(td3::detail::plan::op_table[static_cast<int>(function.op)].name));
       CHECK(wrong == 0);
     }
     CHECK(apply(set, Op::Tanh, {infinity, -infinity, 20, -20}) == Floats{1, -1, 1, -1});
   }
 }
 
+TEST_CASE("a reduction takes each element of its row once, and none past it") {
+  using td3::detail::kernels::Reduction;
+  for (const std::string& set : td3::instruction_sets()) {
+    for (std::size_t size = 1; size <= 50; ++size) {
+      Floats rows(2 * size + td3::detail::kernels::slack, not_a_number), result(2);
+      for (std::size_t i = 0; i < 2 * size; ++i) rows[i] = static_cast<float>(i + 1);
+      const auto reduced = [&](Reduction kind) {
+        td3::detail::kernels::choose(set).reduce(kind, rows.data(), result.data(), 2, size);
+        return result;
+      };
+      const auto n = static_cast<float>(size);
+      CHECK(reduced(Reduction::sum) == Floats{n * (n + 1) / 2, n * (3 * n + 1) / 2});
+      CHECK(reduced(Reduction::max) == Floats{n, 2 * n});
+      CHECK(reduced(Reduction::min) == Floats{1, n + 1});
+      rows[size / 2] = not_a_number;
+      CHECK(std::isnan(reduced(Reduction::max)[0]));
+      CHECK(std::isnan(reduced(Reduction::min)[0]));
+    }
+  }
+}
+
 TEST_CASE("no activation or bound turns NaN into a number") {
   for (const std::string& set : td3::instruction_sets()) {
-    for (const Op op : {Op::Relu, Op::Tanh, Op::Sigmoid, Op::Elu, Op::Swish, Op::Min, Op::Max}) {
-      CHECK(std::isnan(apply(set, op, {not_a_number})[0]));
+    for (const td3::detail::plan::OpInfo& info : td3::detail::plan::op_table) {
+      CAPTURE(std::string(info.name));
+      if (info.kind == td3::detail::plan::Kind::test) continue;
+      CHECK(std::isnan(apply(set, info.op, {not_a_number})[0]));
     }
     CHECK(std::isnan(apply(set, Op::Min, {1}, {not_a_number})[0]));
     CHECK(std::isnan(apply(set, Op::Max, {1}, {not_a_number})[0]));

@@ -177,7 +177,8 @@ def replay(
             if plot:
                 envelope.add(np.hstack([observations, actions, logged]))
             if file:
-                np.savetxt(file, actions, fmt="%.9g", delimiter=",")
+                line = ",".join(["%.9g"] * len(action_names)) + "\n"
+                file.write(line * len(actions) % tuple(actions.ravel().tolist()))
 
     findings = [*checks.findings(names), *comparison.findings(action_names)]
     if failures.count[0]:

@@ -232,7 +232,7 @@ def open_text(
     )
     lines = _lines(file)
     sample = list(islice(lines, _SAMPLE_LINES))
-    if any("\0" in line for line in sample):
+    if any(re.search(r"[\0-\b]", line) for line in sample[:20]):
         raise UsageError("it is neither text nor a NumPy file. Save it as CSV in UTF-8")
     delimiter = _delimiter(sample)
     columns, first = _header(list(_rows(sample, delimiter)), delimiter, known)

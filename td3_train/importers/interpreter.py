@@ -67,12 +67,14 @@ class Interpreter:
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         self._module, self._dtype = module, dtype
         self.attributes: dict[str, torch.Tensor] = {}
-        self._constants: dict[str, Any] = {}
+        self._graphs: dict[str, Any] = {}
         self._nodes_run = 0
 
     def call(self, method: str, *arguments: Any) -> Any:
         self._nodes_run = 0
-        graph = getattr(self._module, method).inlined_graph
+        if method not in self._graphs:
+            self._graphs[method] = getattr(self._module, method).inlined_graph
+        graph = self._graphs[method]
         with torch.no_grad():
             return self._block(graph, [_Submodule("", self._module._c), *arguments], {})[0]
 

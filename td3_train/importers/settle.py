@@ -44,11 +44,11 @@ def _by_episodes(trials: Trials, candidates: dict[tuple[str, str], Network]) -> 
     table = "\n".join(
         f"  --activation {a:4} --output {o:6} {means[a, o]:10.1f}" for a, o in ranking
     )
-    activations = {activation for activation, _ in left}
-    if len(activations) > 1 or not trials.beats_standing_still(candidates[left[0]]):
+    choices = [choice for choice in left if choice]
+    if None in left or len({activation for activation, _ in choices}) > 1:
         cause = (
             "cannot tell these apart"
-            if len(activations) > 1
+            if None not in left
             else "show none of these to be better than no action"
         )
         raise UsageError(
@@ -56,14 +56,14 @@ def _by_episodes(trials: Trials, candidates: dict[tuple[str, str], Network]) -> 
             f"Pass those that it was trained with. Mean returns:\n{table}"
         )
     say(f"Mean returns of what the file may be:\n{table}")
-    if len(left) == 1:
-        return left[0]
+    if len(choices) == 1:
+        return choices[0]
     warnings.warn(
         "episodes cannot tell a tanh after the last layer from a clip. Took tanh, as TD3, DDPG and "
         "SAC have it; for PPO, pass --output linear",
         stacklevel=2,
     )
-    return left[0][0], "tanh"
+    return choices[0][0], "tanh"
 
 
 def settled(

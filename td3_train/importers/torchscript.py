@@ -59,9 +59,10 @@ def _accepts(module: Any, shape: tuple[int, ...]) -> bool:
 
 
 def _likely_sizes(module: Any) -> Iterator[int]:
+    graph = module.inlined_graph  # its nodes live only as long as it does
     constants = [
         node.output().toIValue()
-        for node in module.inlined_graph.findAllNodes("prim::Constant")
+        for node in graph.findAllNodes("prim::Constant")
         if node.output().type().kind() == "TensorType"
     ]
     for tensor in [*module.state_dict().values(), *constants]:
@@ -145,7 +146,7 @@ def _as_onnx(
             (example, *memory.values()),
             file,  # type: ignore[arg-type]
             input_names=["obs", *(f"{path}_in" for path in memory)],
-            output_names=[*map(str, range(count)), *(f"{path}_out" for path in memory)],
+            output_names=[*(f"output_{i}" for i in range(count)), *(f"{path}_out" for path in memory)],
             opset_version=OPSET,
             dynamo=False,
         )
@@ -163,10 +164,12 @@ def read_torchscript(entries: dict[str, bytes], options: Options, size_hint: int
         shape = _input_shape(module, size_hint)
         memory = _memory(module, shape)
         model = _as_onnx(module, shape, memory)
-    if any(module.inlined_graph.findAllNodes("aten::randn_like")):
+    if "aten::randn_like" in str(module.inlined_graph):
         say("Set its noise to zero")
     pairs = [f"{path}_in={path}_out" for path in memory]
     network = read_graph(model, replace(options, state=[*options.state, *pairs]))
+
+    chosen = int(network.draft.source["action_output"].removeprefix("output_"))
 
     def reference() -> Controller:
         exact = Interpreter(module, torch.float64)
@@ -180,7 +183,7 @@ def read_torchscript(entries: dict[str, bytes], options: Options, size_hint: int
                 exact.call("forward", torch.tensor(obs, dtype=torch.float64).reshape(shape))
             )
             return np.array(
-                outputs[int(network.draft.source["action_output"])].double().numpy()
+                outputs[chosen].double().numpy()
             ).ravel()
 
         return step

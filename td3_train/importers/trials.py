@@ -1,7 +1,7 @@
 """What `--env` adds to an import: bounds, names, observed ranges, and what a file leaves open."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -25,13 +25,17 @@ _MAX_STEPS = 2000
 _ROUND, _MOST_EPISODES, _RANGE_EPISODES = 5, 40, 10
 # A lead counts at this many standard errors of the difference, over episodes with the same seeds.
 _CLEAR_LEAD = 3.5
+# It must also be this share of the way from no action to the best: a wrong candidate that acts
+# almost like the right one may well be a little ahead on every seed.
+_LEAST_LEAD = 0.03
 
 
-def _is_ahead(returns: list[float], other: list[float]) -> bool:
+def _is_ahead(returns: list[float], other: list[float], spread: float) -> bool:
     if not np.isfinite(other).all():
         return True
-    lead = np.subtract(returns[: len(other)], other[: len(returns)])
-    return bool(lead.mean() > _CLEAR_LEAD * lead.std(ddof=1) / len(lead) ** 0.5)
+    lead = np.subtract(returns, other)
+    error = lead.std(ddof=1) / len(lead) ** 0.5
+    return bool(lead.mean() > max(_CLEAR_LEAD * error, _LEAST_LEAD * spread))
 
 
 class Trials:
@@ -67,40 +71,39 @@ class Trials:
             )
         return Stream(self._env, ours.flatten)
 
-    def _returns(
-        self, network: Network, seed: int, new: Callable[[], Controller] | None = None
-    ) -> list[float]:
+    def _returns(self, network: Network, seed: int) -> list[float]:
+        stream = self._stream(network)
         try:
-            return run_episodes(
-                self._stream(network), new or network.reference, _ROUND, seed, _MAX_STEPS
-            ).returns
+            return run_episodes(stream, network.reference, _ROUND, seed, _MAX_STEPS).returns
         except TrainingError:  # a wrong candidate may well diverge
             return [-np.inf] * _ROUND
 
     def race(
         self, candidates: Mapping[Choice, Network]
-    ) -> tuple[list[Choice], dict[Choice, float]]:
-        """The candidates that none is clearly ahead of, the best first; and all mean returns."""
-        returns: dict[Choice, list[float]] = {choice: [] for choice in candidates}
-        left = list(candidates)
+    ) -> tuple[list[Choice | None], dict[Choice, float]]:
+        """Those that the best is not clearly ahead of, the best first; and all mean returns.
+
+        None runs with them, and stands for an action of zero.
+        """
+        rest = np.clip(np.zeros(self._actions.size), *self.bounds)
+        idle = replace(next(iter(candidates.values())), reference=lambda: lambda _: rest)
+        left: list[Choice | None] = [*candidates, None]
+        returns: dict[Choice | None, list[float]] = {choice: [] for choice in left}
         for seed in range(0, _MOST_EPISODES, _ROUND):
             for choice in left:
-                returns[choice] += self._returns(candidates[choice], seed)
-            left.sort(key=lambda choice: -statistics.fmean(returns[choice]))
-            left[1:] = [
-                choice for choice in left[1:] if not _is_ahead(returns[left[0]], returns[choice])
-            ]
+                returns[choice] += self._returns(
+                    idle if choice is None else candidates[choice], seed
+                )
+            means = {choice: statistics.fmean(each) for choice, each in returns.items()}
+            best, *others = sorted(left, key=lambda choice: -means[choice])
+            spread = means[best] - means[None]
+            left = [best, *(c for c in others if not _is_ahead(returns[best], returns[c], spread))]
             if len(left) == 1:
                 break
-        return left, {choice: statistics.fmean(each) for choice, each in returns.items()}
-
-    def beats_standing_still(self, network: Network) -> bool:
-        rest = np.clip(np.zeros(self._actions.size), *self.bounds)
-        idle = replace(network, reference=lambda: lambda _: rest)
-        return self.race({"policy": network, "idle": idle})[0] == ["policy"]
+        return left, {choice: means[choice] for choice in candidates}
 
     def describe(self, network: Network) -> tuple[Network, Doubles]:
-        """With the env's names and period and the ranges of some episodes; and the first episode."""
+        """With the env's names and period, and the ranges of some episodes; and their rows."""
         episodes: list[list[Doubles]] = []
 
         def recording() -> Controller:

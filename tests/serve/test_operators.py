@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto
 from onnx.helper import make_node
-from support import onnx_model, plain_actions, saved
+from support import nodes_of, onnx_model, plain_actions, saved
 
 from td3_serve import FallbackWarning, Policy, PolicyError, Runner, instruction_sets
 
@@ -26,17 +26,6 @@ def assert_native_agrees(path, nodes, shape, constants, opset=13):
 
 def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape) / 2
-
-
-def nodes_of(*lines):
-    """Each line is "output = Op input input", or a pair of that and the attributes."""
-    nodes = []
-    for line in lines:
-        text, attributes = (line, {}) if isinstance(line, str) else line
-        outputs, _, call = text.partition(" = ")
-        op, *inputs = (word.strip("-") for word in call.split())
-        nodes.append(make_node(op, inputs, outputs.split(), **attributes))
-    return nodes
 
 
 @pytest.mark.parametrize(("trans_a", "trans_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
