@@ -1,6 +1,6 @@
 """robosuite's Door as a gymnasium env.
 
-pip install robosuite
+pip install . robosuite==1.5.2 mujoco==3.3.7
 td3 train examples/robosuite_door.py:door --preset compact --out runs/door
 """
 

@@ -62,4 +62,5 @@ def load(data: bytes) -> Loaded:
     def bind(*buffers: Floats) -> Callable[[], None]:
         return partial(run_batch, *(buffer[None] for buffer in buffers))
 
-    return Loaded("torchscript", _core.Policy(contract, bind), run_batch)
+    is_static = metadata.get("td3.static") is not None
+    return Loaded("torchscript", _core.Policy(contract, bind), None if is_static else run_batch)

@@ -20,8 +20,11 @@ _MAX_SOURCE_BYTES = 1 << 20
 _CONTRACT = "extra/td3."
 
 _FUNCTIONS = {
-    *("add", "addmm", "cat", "div", "elu", "linear", "matmul", "maximum", "minimum", "mul"),
-    *("relu", "sigmoid", "slice", "sub", "t", "tanh"),
+    *("abs", "add", "addmm", "cat", "clamp", "conv1d", "conv2d", "_convolution", "cos", "div"),
+    *("elu", "erf", "exp", "flatten", "gelu", "layer_norm", "leaky_relu", "linear"),
+    *("log", "matmul", "maximum", "mean", "minimum", "mul", "neg", "permute", "pow", "reciprocal"),
+    *("relu", "reshape", "select", "selu", "sigmoid", "sin", "slice", "softmax", "softplus"),
+    *("sqrt", "squeeze", "sub", "sum", "t", "tanh", "unsqueeze"),
 }
 _SYNTAX = (
     *(ast.Module, ast.ClassDef, ast.FunctionDef, ast.arguments, ast.arg, ast.Return),

@@ -3,62 +3,19 @@
 import io
 import re
 import warnings
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import onnx
 import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
-from torch.nn import functional
 
 from td3_serve import _core
 from td3_serve.backends import torchscript_archive as archive
 from td3_serve.errors import UsageError, listing
 from td3_train.exporters.contract import read_entries
-
-
-def _gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1,
-    beta: float = 1,
-    transA: int = 0,
-    transB: int = 0,
-) -> Tensor:
-    a = a.t() if transA else a
-    if transB and alpha == beta == 1:
-        return functional.linear(a, b, c)
-    b = b.t() if transB else b
-    return torch.matmul(a, b) * alpha if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
-
-
-def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
-    for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        x = torch.ops.aten.slice(x, axes[i] if axes else i, start, end, steps[i] if steps else 1)
-    return x
-
-
-_OPERATORS: dict[str, Callable[..., Tensor]] = {
-    "Add": torch.add,
-    "Concat": lambda *parts, axis: torch.cat(parts, axis),
-    "Div": torch.div,
-    "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
-    "Gemm": _gemm,
-    "Identity": lambda x: x,
-    "MatMul": torch.matmul,
-    "Max": lambda *parts: reduce(torch.maximum, parts),
-    "Min": lambda *parts: reduce(torch.minimum, parts),
-    "Mul": torch.mul,
-    "Relu": torch.relu,
-    "Sigmoid": torch.sigmoid,
-    "Slice": _slice,
-    "Sub": torch.sub,
-    "Tanh": torch.tanh,
-}
+from td3_train.exporters.graph import is_batched
+from td3_train.exporters.torch_operators import OPERATORS
 
 
 class Policy(torch.nn.Module):
@@ -82,7 +39,17 @@ class Policy(torch.nn.Module):
         for node in self._graph.node:
             attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
             inputs = [values[name] if name else None for name in node.input]
-            values[node.output[0]] = _OPERATORS[node.op_type](*inputs, **attributes)
+            if node.op_type == "Split":
+                attributes["num_outputs"] = len(node.output)
+            try:
+                result = OPERATORS[node.op_type](*inputs, **attributes)
+            except (TypeError, ValueError, RuntimeError, AttributeError):
+                raise UsageError(
+                    f"TorchScript export lacks this graph's form of {node.op_type}. Export to .onnx"
+                ) from None
+            values.update(
+                zip(node.output, result if isinstance(result, tuple) else [result], strict=False)
+            )
         results: tuple[Tensor, ...] = tuple(values[name] for name in self._outputs)
         return results if len(results) > 1 else results[0]
 
@@ -99,7 +66,7 @@ def _reproducible(entries: dict[str, bytes]) -> dict[str, bytes]:
 
 def to_torchscript(model: onnx.ModelProto) -> bytes:
     """`model` is a sealed policy."""
-    missing = {n.op_type for n in model.graph.node if n.domain or n.op_type not in _OPERATORS}
+    missing = {n.op_type for n in model.graph.node if n.domain or n.op_type not in OPERATORS}
     if missing:
         raise UsageError(f"TorchScript export lacks {listing(sorted(missing))}. Export to .onnx")
     signature = _core.PolicyFile(model.SerializeToString()).signature
@@ -108,11 +75,11 @@ def to_torchscript(model: onnx.ModelProto) -> bytes:
     module = Policy(model.graph, [port.name for port in inputs], outputs).eval()
     file = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*deprecated")
+        warnings.filterwarnings("ignore", message=".*deprecated|Converting a tensor")
         examples = tuple(torch.zeros(port.shape, dtype=torch.float32) for port in inputs)
         torch.jit.save(torch.jit.trace(module, examples, check_trace=False), file)
 
     entries = _reproducible(archive.unpack(file.getvalue()))
-    contract = read_entries(model)
+    contract = read_entries(model) | ({} if is_batched(model) else {"td3.static": "true"})
     contract["td3.checksum"] = _core.checksum(archive.canonical_form(entries), contract)
     return archive.pack(entries | {f"extra/{key}": text.encode() for key, text in contract.items()})

@@ -80,6 +80,8 @@ class Interpreter:
 
     def _own(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
+            if value.requires_grad:
+                value.requires_grad_(False)  # a trace cannot hold it as a constant otherwise
             return value.detach().to(
                 self._dtype if value.is_floating_point() else value.dtype, copy=True
             )

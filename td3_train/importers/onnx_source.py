@@ -71,7 +71,7 @@ def _reference(source: onnx.ModelProto, ports: Ports) -> tuple[Callable[[], Cont
 
 
 def _with_our_ports(source: onnx.ModelProto, ports: Ports, batched: bool) -> onnx.ModelProto:
-    inner, renamed = cleanup.folded(source if batched else cleanup.at_batch_one(source))
+    inner, renamed = cleanup.folded(source)
     inferred = onnx.shape_inference.infer_shapes(inner).graph
     declared = {port.name: port.type.tensor_type for port in inferred.output}
     graph, feed = GraphBuilder(), {}
@@ -132,12 +132,14 @@ def _converted(source: onnx.ModelProto, ports: Ports, open_batch: bool) -> onnx.
     source = cleanup.upgraded(
         cleanup.with_floats(cleanup.without_zero_terms(source), TensorProto.FLOAT)
     )
-    single = _with_our_ports(source, ports, batched=False)
-    if not open_batch:
-        return single
-    batch = _with_our_ports(source, ports, batched=True)
-    works = _agree_row_by_row(batch, single)
-    return batch if works and (_is_native(batch) or not _is_native(single)) else single
+    fixed = cleanup.at_batch_one(source)
+    single = _with_our_ports(fixed, ports, batched=False)
+    # At a batch of one, all shape arithmetic folds. Often the result works for any batch.
+    for form in (fixed, source) if open_batch else ():
+        batch = _with_our_ports(form, ports, batched=True)
+        if _agree_row_by_row(batch, single) and (_is_native(batch) or not _is_native(single)):
+            return batch
+    return single
 
 
 def read_graph(model: onnx.ModelProto, options: Options, open_batch: bool = True) -> Network:

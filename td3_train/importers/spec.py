@@ -168,7 +168,7 @@ def _describe(error: Any, table: dict[str, Any]) -> str:
         term = next(terms for name, terms in table.items() if name.lower() == "observation")[
             path[1]
         ]
-        path[1] = term.get("name", path[1]) if isinstance(term, dict) else path[1]
+        path[1] = (term.get("name") or path[1]) if isinstance(term, dict) else path[1]
     place = ".".join(map(str, path[:depth]))
     if error["type"] == "missing":
         return f"{place} is missing, and has no default"
@@ -181,6 +181,8 @@ def _describe(error: Any, table: dict[str, Any]) -> str:
 
 def read_spec(path: Path) -> Spec:
     table = read_toml(path)
+    if not table:
+        raise UsageError(f"{path} is empty")
     try:
         return Spec.model_validate(table)
     except ValidationError as error:

@@ -146,7 +146,10 @@ def _as_onnx(
             (example, *memory.values()),
             file,  # type: ignore[arg-type]
             input_names=["obs", *(f"{path}_in" for path in memory)],
-            output_names=[*(f"output_{i}" for i in range(count)), *(f"{path}_out" for path in memory)],
+            output_names=[
+                *(f"output_{i}" for i in range(count)),
+                *(f"{path}_out" for path in memory),
+            ],
             opset_version=OPSET,
             dynamo=False,
         )
@@ -182,9 +185,7 @@ def read_torchscript(entries: dict[str, bytes], options: Options, size_hint: int
             outputs = _outputs(
                 exact.call("forward", torch.tensor(obs, dtype=torch.float64).reshape(shape))
             )
-            return np.array(
-                outputs[chosen].double().numpy()
-            ).ravel()
+            return np.array(outputs[chosen].double().numpy()).ravel()
 
         return step
 

@@ -29,6 +29,7 @@ def with_memory(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:the dropped")
 def test_inputs_join_in_graph_order_and_a_dummy_state_is_dropped(tmp_path, capsys):
     policy = imported(with_memory(tmp_path), action_output="y", state=["dummy=echo", "total=sum"])
     assert episode(policy, [[1, 2, 10], [1, 2, 100]]).tolist() == [[10, 20], [200, 400]]
@@ -314,8 +315,9 @@ def test_a_torch_module_in_every_form_that_torch_saves(tmp_path, form):
 
 def test_memory_in_a_modules_buffers_becomes_the_state(tmp_path):
     torch.manual_seed(0)
-    module = Remembering().eval().requires_grad_(False)
-    expected = [module(torch.tensor(row[None]))[0].numpy() for row in OBS]
+    module = Remembering().eval()
+    with torch.no_grad():
+        expected = [module(torch.tensor(row[None]))[0].numpy() for row in OBS]
     policy = imported(save_as("script", module, tmp_path / "used.pt"))
     assert (policy.backend, policy.contract.state_size) == ("native", 32)
     np.testing.assert_allclose(episode(policy, OBS), expected, atol=1e-5)

@@ -15,6 +15,7 @@ from support import episode, imported, normal, plain_actions, plain_session
 
 from td3_serve import Policy, instruction_sets
 from td3_serve.errors import UsageError
+from td3_train import export
 from td3_train.evaluate import evaluate
 
 GRAPHS = """berkeley-lite-biped berkeley-lite-video bitbots-mjlab-walk godot-rllib-platform
@@ -71,6 +72,22 @@ def test_each_runs_natively_and_agrees_for_100_steps(policies, tmp_path, name):
     for actions in [*results, plain_actions(policy.path, observations)]:
         assert (np.abs(actions - expected) <= policy.contract.tolerance).all()
     onnx.checker.check_model(onnx.load(policy.path), full_check=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["holosoma-g1-fastsac", "playground-go1", "ros2-control-open-duck", "unitree-lab-g1"]
+)
+def test_an_import_exports_to_torchscript(policies, tmp_path, name):
+    spec = next(policies.glob(f"{name}.spec.toml"), None)
+    policy = imported(policies / f"{name}.onnx", tmp_path / "p.onnx", spec=spec)
+    script, rows = (
+        Policy(export(policy.path, tmp_path / "p.pt")),
+        policy.contract.check_observations,
+    )
+    assert (
+        np.abs(episode(script, rows) - episode(policy, rows)) <= policy.contract.tolerance
+    ).all()
+    np.testing.assert_allclose(script(rows, None)[0], policy(rows, None)[0], atol=1e-4)
 
 
 def test_the_duck_gives_its_authors_examples(policies):

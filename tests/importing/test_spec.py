@@ -94,6 +94,7 @@ TERM = '[[observation]]\nname = "q"\n'
 @pytest.mark.parametrize(
     ("spec", "words"),
     [
+        ("# nothing yet", "is empty"),
         ("perod = 1", "Did you mean 'period'"),
         ("period = 0", "period: input should be greater than 0"),
         ("period = nan", "period"),

@@ -7,6 +7,7 @@ are constants. The guard passes no NaN or infinity, so those travel as quotients
 import functools
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -153,6 +154,13 @@ def check(case, inputs, outputs):
             where = f"{case.name}, live inputs {live}, {instruction_set}"
             np.testing.assert_allclose(actual, expected, case.rtol, case.atol, err_msg=where)
     return True
+
+
+def test_the_manual_lists_the_native_operators():
+    manual = (Path(__file__).parents[2] / "docs" / "policy-file.md").read_text()
+    table = manual.partition("| Family | Operators |\n|---|---|\n")[2].partition("\n\n")[0]
+    listed = [name for row in table.splitlines() for name in row.split("|")[2].strip().split(", ")]
+    assert sorted(listed) == OPERATORS
 
 
 def test_every_native_operator_passes_its_cases():
