@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from td3_serve.errors import PolicyError
+from td3_serve.errors import PolicyError, listing
 from td3_train.exporters.contract import ContractDraft
 from td3_train.exporters.graph import GraphBuilder
 from td3_train.importers.network import Bounds, Controller, Network, bounded, finish
@@ -133,6 +133,8 @@ class Actor:
     # The last layer's result is clipped to this before the tanh.
     mean_limit: float | None = None
     terms: Sequence[tuple[str, int]] = ()
+    # `bounds` came from a scale, which a linear output is multiplied by and not clipped to.
+    scales_linear: bool = False
 
     def __post_init__(self) -> None:
         links = [(cell.from_input, cell.size) for cell in self.memory]
@@ -158,13 +160,12 @@ class Actor:
     def describe(self) -> str:
         widths = [self.linears[0].weight.shape[1], *(len(layer.weight) for layer in self.linears)]
         cells = ["LSTM" if cell.is_lstm else "GRU" for cell in self.memory]
-        return ", ".join(
-            ["normaliser"] * bool(self.normalizer) + cells + ["-".join(map(str, widths))]
-        )
+        parts = ["normaliser"] * bool(self.normalizer) + cells + ["-".join(map(str, widths))]
+        return f"{', '.join(parts)}, from {listing((layer.name for layer in self.linears), 99)}"
 
     def network(self, activation: str, output: str, bounds: Bounds | None) -> Network:
         """After a tanh the action is scaled to the bounds. It is always clipped to them."""
-        scaled = bounds if output == "tanh" else None
+        scaled = bounds if output == "tanh" or self.scales_linear else None
         middle, half = (
             ((scaled[1] + scaled[0]) / 2, (scaled[1] - scaled[0]) / 2) if scaled else (0, 1)
         )
@@ -180,6 +181,7 @@ class Actor:
             x = layer.build(graph, x) if layer else graph.activate(x, activation)
         if output == "tanh":
             x = graph.node("Tanh", graph.clip(x, -limit, limit) if limit else x)
+        if scaled:
             x = graph.node("Add", graph.node("Mul", x, half), middle)
 
         def reference() -> Controller:
@@ -196,8 +198,8 @@ class Actor:
                         else getattr(functional, activation)(torch.tensor(x)).numpy()
                     )
                 if output == "tanh":
-                    x = middle + half * np.tanh(np.clip(x, -limit, limit) if limit else x)
-                return x
+                    x = np.tanh(np.clip(x, -limit, limit) if limit else x)
+                return middle + half * x
 
             return step
 
@@ -206,4 +208,6 @@ class Actor:
         source = {"format": self.format, "activation": activation, "output": output}
         draft = ContractDraft(element_names(self.terms) or None, self.terms, source=source)
         network = Network(finish(graph, x, state, sizes, batched=True), reference, draft)
-        return bounded(normalized(network, self.normalizer), bounds)
+        return bounded(
+            normalized(network, self.normalizer), None if scaled and output != "tanh" else bounds
+        )

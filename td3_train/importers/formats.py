@@ -1,6 +1,7 @@
 """Recognises a file by its content, and reads it."""
 
 import io
+import re
 import zipfile
 from pathlib import Path
 
@@ -18,10 +19,14 @@ from td3_train.importers.sealed import read_sealed
 from td3_train.importers.state_dict import read_state_dict
 from td3_train.importers.torchscript import read_torchscript
 from td3_train.importers.weights import Weights, load_checkpoint
+from td3_train.reporter import say
 
 
 def _checkpoint(weights: Weights) -> Actor:
-    return rsl_rl.read_rsl_rl(weights) if rsl_rl.recognises(weights) else read_state_dict(weights)
+    actor = rsl_rl.read_rsl_rl(weights) if rsl_rl.recognises(weights) else read_state_dict(weights)
+    if weights.left_out:
+        say(f"Left out {listing(weights.left_out, 24)}")
+    return actor
 
 
 def _safetensors(data: bytes) -> Actor:
@@ -34,7 +39,17 @@ def _safetensors(data: bytes) -> Actor:
         raise PolicyError(f"it is a truncated or damaged safetensors file: {error}") from None
     # The format keeps no order. Layers with numbers come before a head with a name.
     names = sorted(tensors, key=lambda name: (not any(map(str.isdigit, name)), name))
-    return _checkpoint(Weights.of({name: tensors[name] for name in names}))
+    actor = _checkpoint(Weights.of({name: tensors[name] for name in names}))
+    square = {
+        re.sub(r"\d+", "", each.name) for each in actor.linears if len(set(each.weight.shape)) == 1
+    }
+    if len(square) > 1:
+        raise PolicyError(
+            "safetensors keeps no order, and neither names nor shapes tell that of "
+            f"{listing(sorted(square))}. "
+            "Save the state dict with torch.save, and import that"
+        )
+    return actor
 
 
 def _archive(data: bytes, path: Path, options: Options, size_hint: int | None) -> Network | Actor:

@@ -13,6 +13,8 @@ import torch
 from td3_serve.errors import PolicyError
 
 _MAX_NODES_RUN = 200_000
+# Traces pass sizes around as tensors.
+_OF_SHAPES = ("prim::Constant", "prim::NumToTensor")
 
 _TENSOR_FUNCTIONS = frozenset(
     """abs acos add addmm amax amin argmax argmin asin atan atan2 avg_pool1d avg_pool2d batch_norm
@@ -23,10 +25,11 @@ _TENSOR_FUNCTIONS = frozenset(
     instance_norm layer_norm le leaky_relu linalg_norm linalg_vector_norm linear log log1p
     log_softmax logical_and logical_not logical_or lstm lstm_cell lt masked_fill matmul max
     max_pool1d max_pool2d maximum mean min minimum mish mm mul narrow ne neg new_ones new_zeros norm
-    numel ones ones_like permute pow prelu reciprocal relu relu6 remainder repeat reshape rms_norm
+    numel ones ones_like permute pow prelu reciprocal relu relu6 remainder repeat reshape
     roll round rsqrt rsub select selu sigmoid sign silu sin size slice softmax softplus split
     split_with_sizes sqrt square squeeze stack std sub sum t tan tanh tensor to transpose
     true_divide type_as unbind unflatten unsqueeze var view view_as where zero zeros zeros_like
+    constant_pad_nd cross einsum index_put linalg_cross pad scaled_dot_product_attention
     Bool Float Int ScalarImplicit""".split()  # noqa: SIM905
 )
 
@@ -49,6 +52,7 @@ _PLAIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "aten::len": len,
     "aten::list": list,
     "aten::randn_like": lambda like, *_: torch.zeros_like(like),  # noise is set to zero
+    "aten::normal": lambda mean, spread, _: mean + torch.zeros_like(spread),
     "prim::ListConstruct": lambda *items: list(items),
     "prim::NumToTensor": torch.as_tensor,
     "prim::TupleConstruct": lambda *items: items,
@@ -68,10 +72,12 @@ class Interpreter:
         self._module, self._dtype = module, dtype
         self.attributes: dict[str, torch.Tensor] = {}
         self._graphs: dict[str, Any] = {}
+        self._as_read: dict[str, torch.Tensor] = {}
+        self._of_shapes: set[int] = set()
         self._nodes_run = 0
 
     def call(self, method: str, *arguments: Any) -> Any:
-        self._nodes_run = 0
+        self._nodes_run, self._of_shapes = 0, set()
         if method not in self._graphs:
             self._graphs[method] = getattr(self._module, method).inlined_graph
         graph = self._graphs[method]
@@ -95,7 +101,23 @@ class Interpreter:
                 raise PolicyError(f"a step runs more than the limit of {_MAX_NODES_RUN} nodes")
             results = self._node(node, [values[port.unique()] for port in node.inputs()], values)
             values.update(zip((port.unique() for port in node.outputs()), results, strict=True))
+            if node.kind() in _OF_SHAPES or not (
+                node.kind().startswith("prim::") or self._is_data(node)
+            ):
+                self._of_shapes.update(port.unique() for port in node.outputs())
         return [values[port.unique()] for port in block.outputs()]
+
+    def _is_data(self, node: Any) -> bool:
+        """Whether a tensor that it takes holds more than constants and sizes."""
+        return any(
+            "Tensor" in str(port.type()) and port.unique() not in self._of_shapes
+            for port in node.inputs()
+        )
+
+    def was_written(self, path: str) -> bool:
+        return (
+            self.attributes[path] is not self._as_read[path] or self.attributes[path]._version > 0
+        )
 
     def _attribute(self, owner: "_Submodule", name: str) -> Any:
         path = owner.path + name
@@ -105,7 +127,8 @@ class Interpreter:
         if isinstance(value, torch.ScriptModule):
             return _Submodule(f"{path}.", value)
         if isinstance(value, torch.Tensor):
-            return self.attributes.setdefault(path, self._own(value))
+            self.attributes[path] = self._as_read[path] = self._own(value)
+            return self.attributes[path]
         return [self._own(item) for item in value] if isinstance(value, list) else value
 
     def _node(self, node: Any, inputs: list[Any], values: dict[int, Any]) -> list[Any]:
@@ -136,8 +159,8 @@ class Interpreter:
                 raise RuntimeError(inputs[0])
             case "aten::warn":
                 return []
-            case "aten::Bool" | "aten::Float" | "aten::Int" | "aten::ScalarImplicit" if _is_data(
-                inputs[0]
+            case "aten::Bool" | "aten::Float" | "aten::Int" | "aten::ScalarImplicit" if (
+                self._is_data(node)
             ):
                 raise PolicyError(
                     "its control flow depends on the observation. Export it to ONNX, and import "
@@ -152,7 +175,8 @@ class Interpreter:
         space, _, name = node.kind().partition("::")
         if space != "aten" or name.removesuffix("_") not in _TENSOR_FUNCTIONS:
             raise PolicyError(
-                f"td3 runs no code from a file, and {node.kind()} is no arithmetic that it knows"
+                f"td3 runs no code from a file, and {node.kind()} is no arithmetic that it knows. "
+                "Export the policy to ONNX, and import that"
             )
         schema = torch._C.parse_schema(node.schema())
         positional, named = [], {}
@@ -177,11 +201,6 @@ class Interpreter:
 
 # ScalarType's numbers.
 _FLOAT, _DOUBLE = 6, 7
-
-
-def _is_data(value: Any) -> bool:
-    """Traces pass sizes around as integer tensors. Any other tensor holds data."""
-    return isinstance(value, torch.Tensor) and value.dtype != torch.int64
 
 
 class _Submodule:

@@ -68,4 +68,6 @@ def read_rsl_rl(weights: Weights) -> Actor:
             "with rsl_rl, and import that"
         )
     model.expect_all_taken()
+    weights.drop(r"^(critic|privileged|teacher|rnd|disc|amp)|^(iter|infos)\b")
+    weights.expect_all_taken()
     return actor

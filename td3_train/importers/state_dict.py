@@ -13,16 +13,19 @@ from td3_train.importers.weights import Weights
 
 def _word(words: str) -> str:
     """A pattern for names that have one of these words, perhaps with a number."""
-    return rf"(?i)(?<![a-z])({words})(?![a-z])"
+    return rf"(?<![a-z])({words})(?![a-z])"
 
 
-_NOT_ACTOR = _word("critics?|q|qf|qnet|v|vf|value|values|targ|target|alpha|temperature|log_alpha")
-_ACTOR = _word("actor|pi|policy")
-_NOISE = (
-    _word("log_?stds?|log_?sigmas?|log_?var|sigma|sigma_param")
-    + r"|(^|[._])std(_?(layer|head|linear))?\.(weight|bias)$|^std$"
+# Whatever concerns the observation is never left out by its name.
+_UNLESS_OBSERVED = r"(?i)^(?!.*(obs|state(?!_dict)|input)).*"
+_NOT_ACTOR = "(?i)" + _word("critics?|q|qf|qnet|v|vf|values?|targ|target|old|alpha|temperature")
+_NOISE = _UNLESS_OBSERVED + (
+    f"({_word('log_?stds?|log_?sigmas?|log_?var|sigma')}"
+    r"|(^|[._])std(_?(layer|head|linear))?\.(weight|bias)$|^std$)"
 )
-_STATISTICS = _word("norm|normali[sz]er|rms|mean|std|var|scaler|preprocessor")
+_HISTORY = (
+    _UNLESS_OBSERVED + _word("loss|losses|rewards?|returns?|scores?") + r"[^.]*$|" + _word("rng")
+)
 
 
 def _first_of_several(weights: Weights) -> Weights:
@@ -32,12 +35,10 @@ def _first_of_several(weights: Weights) -> Weights:
 
 def _only_actor(weights: Weights) -> Weights:
     weights.drop(_NOT_ACTOR)
-    own = weights.names(_ACTOR)
-    others = [name for name in weights.names() if name not in own]
+    weights.drop(_HISTORY)
     # Other tensors may be a shared trunk or a normaliser, and stay to be taken or refused.
-    counters = [name for name in others if "." not in name and not re.search(_STATISTICS, name)]
-    for name in counters if own else []:
-        if not re.search("action|weight|bias", name):
+    for name in weights.names(_word("steps?|it|iter|iteration|epochs?|episodes?|count|updates?")):
+        if weights.is_scalar(name):
             weights.drop(f"^{re.escape(name)}$")
     starts = {name.partition(".")[0] + "." for name in weights.names()}
     if (
@@ -80,6 +81,7 @@ def read_state_dict(weights: Weights) -> Actor:
     is_clean = "action_scale" in weights and bool(weights.names(r"^fc_(mu|mean)\.weight$"))
     weights.drop(_NOISE)
     actor = Actor("state dict", weights.chain(""))
+    scales = bool(weights.names(r"(^|\.)action_scale$"))
     bounds = _bounds(weights, actor.action_size)
     weights.expect_all_taken()
     if is_clean_ppo:
@@ -95,4 +97,4 @@ def read_state_dict(weights: Weights) -> Actor:
         return replace(
             actor, format="CleanRL", usual_activation="relu", output="tanh", bounds=bounds
         )
-    return replace(actor, bounds=bounds)
+    return replace(actor, bounds=bounds, scales_linear=scales)

@@ -104,9 +104,7 @@ def _memory(module: Any, shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
         before = module._c
         for name in path.split("."):
             before = before.getattr(name)
-        if before.shape == after.shape and torch.allclose(
-            before.to(after.dtype), after, 0, 0, equal_nan=True
-        ):
+        if not running.was_written(path):
             continue
         if resets and len(getattr(module, resets[0]).schema.arguments) == 1:
             fresh.call(resets[0])
@@ -150,7 +148,7 @@ def _as_onnx(
                 *(f"output_{i}" for i in range(count)),
                 *(f"{path}_out" for path in memory),
             ],
-            opset_version=OPSET,
+            opset_version=14 if "dot_product_attention" in str(module.inlined_graph) else OPSET,
             dynamo=False,
         )
     except RuntimeError as error:
@@ -167,7 +165,7 @@ def read_torchscript(entries: dict[str, bytes], options: Options, size_hint: int
         shape = _input_shape(module, size_hint)
         memory = _memory(module, shape)
         model = _as_onnx(module, shape, memory)
-    if "aten::randn_like" in str(module.inlined_graph):
+    if re.search(r"aten::(randn_like|normal)\(", str(module.inlined_graph)):
         say("Set its noise to zero")
     pairs = [f"{path}_in={path}_out" for path in memory]
     network = read_graph(model, replace(options, state=[*options.state, *pairs]))

@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,22 @@ def _refusal(data: bytes, error: Exception) -> PolicyError:
     )
 
 
+class _Ignored:
+    """Stands in for NumPy's scalars, such as a best score, so that none of its code is needed."""
+
+    def __init__(self, *_: object) -> None: ...
+    def __setstate__(self, _: object) -> None: ...
+
+
+_STAND_INS: list[Any] = [
+    (_Ignored, name)
+    for name in ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
+]
+
+
 def load_checkpoint(data: bytes) -> Any:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.serialization.safe_globals(_STAND_INS):
             warnings.simplefilter("ignore")
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:  # whatever a damaged file leads to
@@ -54,8 +68,23 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     yield _WRAPPERS.sub("", ".".join(path)), value
     if isinstance(value, Mapping | tuple | list) and len(path) < _MAX_DEPTH:
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not re.search(r"optim|buffer|replay", str(key)):
+            if isinstance(part, torch.Tensor) or not re.search(
+                r"(?i)optim|replay|^buffer$", str(key)
+            ):
                 yield from _leaves(part, (*path, str(key)))
+
+
+def _is_statistic(name: str, value: Any) -> bool:
+    """A list of numbers, under a name that a normaliser might have."""
+    is_numbers = (
+        isinstance(value, list | tuple) and value and isinstance(value[0], float | _Ignored)
+    )
+    return bool(
+        is_numbers
+        and re.search(
+            r"(?i)obs|state|norm|rms|(^|\.)(mean|std|var)$", name.replace("state_dict", "")
+        )
+    )
 
 
 class Weights:
@@ -63,6 +92,8 @@ class Weights:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = dict(tensors)
+        # The modules that were dropped, here or in a part.
+        self.left_out: dict[str, None] = {}
 
     @classmethod
     def of(cls, checkpoint: Any) -> "Weights":
@@ -72,6 +103,8 @@ class Weights:
                 raise PolicyError(f"it has more than the limit of {_MAX_ENTRIES} entries")
             if isinstance(value, torch.Tensor):
                 tensors[name] = value
+            elif _is_statistic(name, value):
+                tensors[name] = torch.zeros(len(value))  # only there to be refused
         if sum(tensor.numel() for tensor in tensors.values()) > _core.max_file_bytes:
             raise PolicyError(f"it has more than the limit of {_core.max_file_bytes} weights")
         return cls(tensors)
@@ -80,16 +113,31 @@ class Weights:
         return name in self._tensors
 
     def names(self, pattern: str = "") -> list[str]:
-        return [name for name in self._tensors if re.search(pattern, name)]
+        """Those with the pattern, as they are or with camelCase taken apart."""
+        spellings = ((n, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", n)) for n in self._tensors)
+        return [
+            name
+            for name, apart in spellings
+            if re.search(pattern, name) or re.search(pattern, apart)
+        ]
+
+    def is_scalar(self, name: str) -> bool:
+        return self._tensors[name].numel() == 1
 
     def part(self, prefix: str) -> "Weights":
         """Take all whose names start so, without that start."""
         names = [name for name in self._tensors if name.startswith(prefix)]
-        return Weights({name[len(prefix) :]: self._tensors.pop(name) for name in names})
+        part = Weights({name[len(prefix) :]: self._tensors.pop(name) for name in names})
+        part.left_out = self.left_out
+        return part
 
     def drop(self, pattern: str) -> bool:
         """Those that play no part in the action. Whether there were any."""
-        return bool([self._tensors.pop(name) for name in self.names(pattern)])
+        names = self.names(pattern)
+        for name in names:
+            del self._tensors[name]
+        self.left_out |= dict.fromkeys(re.sub(r"(\.\d+)?\.(weight|bias)$", "", n) for n in names)
+        return bool(names)
 
     def take(self, name: str) -> Doubles:
         if name not in self._tensors:
@@ -149,7 +197,9 @@ class Weights:
         layers: list[Layer] = []
         for prefix in prefixes:
             norms = self._modules(prefix, 1)
-            for module in _in_order(self._modules(prefix, 2)):
+            modules = _in_order(self._modules(prefix, 2))
+            _expect_even_gaps(modules, norms)
+            for module in modules:
                 layer = self.linear(module + "weight", module + "bias")
                 layers += [layer, None]
                 if numbered := re.fullmatch(r"(.*\.|)(\d+)\.", module):
@@ -177,6 +227,33 @@ class Weights:
                 raise PolicyError(f"{prefix!r} is neither an LSTM nor a GRU")
             cells.append(cell)
         return cells
+
+
+def _expect_even_gaps(modules: list[str], norms: list[str]) -> None:
+    """In a Sequential, each number between two linear layers is a layer without weights."""
+    gaps = {}
+    for pair in pairwise(modules):
+        first, second = (re.fullmatch(r"(.*\.|)(\d+)\.", module) for module in pair)
+        if (
+            first
+            and second
+            and first[1] == second[1]
+            and (low := int(first[2])) < (high := int(second[2]))
+        ):
+            between = (
+                n
+                for n in norms
+                if (m := re.fullmatch(rf"{re.escape(first[1])}(\d+)\.", n))
+                and low < int(m[1]) < high
+            )
+            gaps[high - low - 1 - len(list(between))] = pair
+    if len(gaps) > 1:
+        raise PolicyError(
+            "what lies between its layers differs from one to the next "
+            f"({listing(m[:-1] for m in modules)}), and "
+            "the file does not say what it is. Export the policy to ONNX or TorchScript, and "
+            "import that"
+        )
 
 
 def _in_order(modules: list[str]) -> list[str]:

@@ -67,7 +67,7 @@ LAYOUTS = {
     "numbered": lambda net: named(net, "l1", "l2", "l3"),
     "with a head": lambda net: named(net, "fc1", "fc2", "mu"),
     "out of order": lambda net: dict(
-        reversed(named(net, "layers.1", "layers.2", "layers.10").items())
+        reversed(named(net, "layers.8", "layers.9", "layers.10").items())
     ),
     "data parallel": lambda net: prefixed("module.net.", net),
     "compiled": lambda net: {"state_dict": prefixed("_orig_mod.", net), "epoch": 3},
@@ -81,6 +81,8 @@ LAYOUTS = {
         "actor": net.state_dict(),
         "actor_optimizer": {"state": {0: {"exp_avg": torch.zeros(8, 3)}}},
         "total_it": torch.tensor(5),
+        "best_score": np.float64(9),
+        "criticLocal": CRITIC,
     },
     "flat agent": lambda net: prefixed("pi.pi.", net) | {f"q1.q.{k}": v for k, v in CRITIC.items()},
 }
@@ -133,6 +135,19 @@ def test_a_normalisation_stands_where_its_number_says(tmp_path):
     np.testing.assert_allclose(policy(OBS), run(network.eval()), atol=1e-5)
 
 
+def test_a_stored_action_scale_multiplies_a_linear_output(tmp_path):
+    network = mlp()
+    file = stored(tmp_path, network.state_dict() | {"action_scale": torch.tensor(0.25)})
+    policy = imported(file, activation="relu", output="linear")
+    np.testing.assert_allclose(policy(OBS * 9), 0.25 * run(network, OBS * 9), atol=1e-5)
+
+
+def test_safetensors_whose_order_is_unclear_is_refused(tmp_path):
+    save_file(named(mlp(sizes=(3, 8, 8, 8)), "fc1", "neck", "head"), tmp_path / "weights")
+    with pytest.raises(PolicyError, match="keeps no order"):
+        imported(tmp_path / "weights", activation="relu", output="linear")
+
+
 class Writes:
     def __init__(self, path):
         self.path = path
@@ -156,6 +171,12 @@ class Writes:
         ),
         (lambda _: prefixed("conv.", nn.Conv1d(1, 1, 1)) | mlp().state_dict(), "'conv.weight'"),
         (lambda _: {"weight": torch.full((2, 3), np.nan)}, "NaN"),
+        (lambda _: prefixed("actor.", mlp()) | {"obsSigma": torch.ones(3)}, "'obsSigma'"),
+        (lambda _: prefixed("actor.", mlp()) | {"default_pose": torch.ones(2)}, "'default_pose'"),
+        (lambda _: mlp().state_dict() | {"mean_buffer": torch.ones(3)}, "'mean_buffer'"),
+        (lambda _: {"actor": mlp().state_dict(), "obs_mean": [0.5, 1, 2]}, "'obs_mean'"),
+        (lambda _: named(mlp(), "0", "2", "3"), "differs from one to the next"),
+        (lambda _: rsl_rl(3, mlp(), {}) | {"obs_scaler": STATISTICS}, "'obs_scaler._mean'"),
         (lambda _: {"step": 3}, "no weights"),
         (lambda _: mlp(), "state_dict"),
         (lambda folder: {"actor": Writes(folder / "written")}, "runs no code"),

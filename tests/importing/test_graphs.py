@@ -279,6 +279,21 @@ class Branching(nn.Module):
         return self.layer(obs) if bool(obs[0, 0] < 50) else -self.layer(obs)
 
 
+class Counting(Branching):
+    def forward(self, obs):
+        return self.layer(obs) * int((obs[0, 0] < 50).long())
+
+
+class Latching(Branching):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peak", torch.zeros(1, 3))
+
+    def forward(self, obs):
+        self.peak[:] = torch.where(obs > 50, obs, self.peak)
+        return self.layer(self.peak)
+
+
 class Loading(Branching):
     @torch.jit.export
     def __getstate__(self):
@@ -329,6 +344,7 @@ def test_memory_in_a_modules_buffers_becomes_the_state(tmp_path):
         (Reading, "from_file"),
         (Loading, "while it loads"),
         (Branching, "control flow"),
+        (Counting, "control flow"),
         (Mixed, "training mode"),
     ],
 )
@@ -337,6 +353,13 @@ def test_torchscript_that_is_more_than_arithmetic_is_refused(tmp_path, monkeypat
     with pytest.raises(PolicyError, match=words):
         imported(save_as("script", module(), tmp_path / "m.pt"))
     assert not (tmp_path / "anything").exists()
+
+
+def test_memory_that_only_rare_inputs_change_is_found(tmp_path):
+    module, rows = Latching().requires_grad_(False), OBS * 60
+    policy = imported(save_as("script", module, tmp_path / "m.pt"))
+    expected = [module(torch.tensor(row[None]))[0] for row in rows]
+    np.testing.assert_allclose(episode(policy, rows), expected, atol=1e-4)
 
 
 def test_a_constant_branch_is_folded_so_that_it_runs_natively(tmp_path):
