@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,11 +19,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def policies():
     """The folder of real policies from public projects."""
-    default = Path(__file__).parents[2] / "shared" / "policies"
-    folder = Path(os.environ.get("TD3_TEST_POLICIES", default))
-    if not folder.is_dir():
-        pytest.skip(f"no real policies in {folder}: set TD3_TEST_POLICIES")
-    return folder
+    from real_policies import FOLDER
+
+    if not FOLDER.is_dir():
+        pytest.skip(f"no real policies in {FOLDER}: set TD3_TEST_POLICIES")
+    return FOLDER
 
 
 @pytest.fixture(scope="session")

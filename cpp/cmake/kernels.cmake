@@ -5,7 +5,7 @@ function(td3_add_kernels name lanes)
   target_include_directories(td3_${name} PRIVATE src)
   target_compile_definitions(td3_${name} PRIVATE TD3_ISA=${name} TD3_LANES=${lanes})
   # Optimised in debug builds too: the step's time should not depend on the caller's build type.
-  target_compile_options(td3_${name} PRIVATE -O2 -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(td3_${name} PRIVATE -O2 -ffp-contract=fast -fno-math-errno -fno-lto ${ARGN})
   if(TD3_FUZZ)
     target_compile_options(td3_${name} PRIVATE -fno-sanitize=fuzzer-no-link)
   endif()

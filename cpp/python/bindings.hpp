@@ -4,6 +4,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+namespace td3::detail::plan {
+struct Plan;
+}
+
 namespace td3::python {
 
 namespace py = pybind11;
@@ -12,7 +16,11 @@ using Floats = py::array_t<float, py::array::c_style>;
 
 void bind_contract(py::module_& module);
 void bind_policy(py::module_& module);
+void bind_realtime(py::module_& module);
 void bind_runner(py::module_& module);
+
+/// For the C header's generator.
+py::dict plan_as_dict(const detail::plan::Plan& plan);
 
 /// A step cannot throw, so what a Python back end raised in one waits here, per thread.
 /// Returns that exception, or None, and forgets it.

@@ -14,4 +14,5 @@ PYBIND11_MODULE(_core, module) {
   bind_contract(module);
   bind_runner(module);
   bind_policy(module);
+  bind_realtime(module);
 }

@@ -7,6 +7,7 @@
 
 #include "bindings.hpp"
 #include "runtime/evaluator.hpp"
+#include "runtime/float_mode.hpp"
 #include "runtime/native.hpp"
 #include "runtime/policy_file.hpp"
 
@@ -68,6 +69,7 @@ class PythonBackend final : public Backend {
   std::unique_ptr<Engine> make_engine() const override {
     return std::make_unique<PythonEngine>(bind_, contract_);
   }
+  const char* name() const noexcept override { return "python"; }
   bool is_remote() const override { return remote_; }
 
  private:
@@ -105,6 +107,7 @@ void run_batch(const Policy& policy, const Floats& observations, const Floats& s
   Evaluator evaluator(policy, computed ? std::make_unique<NoEngine>() : nullptr);
   std::optional<py::gil_scoped_release> released;
   if (native(policy)) released.emplace();
+  const FloatMode mode(policy.is_real_time());  // once, and not for each row
   for (std::size_t row = 0; row < rows; ++row) {
     const Status status = evaluator.run(observation + row * n, state + row * s, action + row * m,
                                         next_state + row * s);
@@ -175,9 +178,13 @@ void bind_policy(py::module_& module) {
     plan::make_plan(model, onnx::read_signature(model));
   });
   py::class_<PolicyFile>(module, "PolicyFile")
-      .def(py::init<std::string_view>())
+      .def(py::init([](std::string_view bytes) {
+        const py::gil_scoped_release released;  // a control loop may be running in another thread
+        return PolicyFile(bytes);
+      }))
       .def_property_readonly("signature", &PolicyFile::signature)
       .def("contract", &PolicyFile::contract)
+      .def("plan", [](const PolicyFile& file) { return plan_as_dict(file.make_plan()); })
       .def("load_native", [](const PolicyFile& file, std::string instruction_set) {
         const py::gil_scoped_release released;
         return file.load_native({std::move(instruction_set)});

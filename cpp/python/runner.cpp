@@ -3,10 +3,12 @@
 #include "td3/runner.hpp"
 
 #include <pybind11/native_enum.h>
+#include <pybind11/stl/filesystem.h>
 
 #include <algorithm>
 
 #include "bindings.hpp"
+#include "td3/recorder.hpp"
 #include "text.hpp"
 
 namespace td3::python {
@@ -38,7 +40,7 @@ float* direct(py::handle object, std::size_t size, int more_flags = 0) {
 
 py::object step(py::handle self, py::handle observation, py::handle out, double age) {
   PythonRunner& wrapped = self.cast<PythonRunner&>();
-  const std::size_t size = wrapped.runner.policy().observation_size();
+  const std::size_t size = wrapped.runner.observation().size();
 
   py::object converted;
   // A masked array is an ndarray too, and its data alone is not what it means.
@@ -110,6 +112,7 @@ void bind_status(py::module_& module) {
   py::native_enum<Warning>(module, "StepWarning", "enum.IntFlag", "Bits of Status.warnings.")
       .value("action_clipped", action_clipped)
       .value("observation_out_of_range", observation_out_of_range)
+      .value("change_limited", change_limited)
       .finalize();
 
   const py::handle warning_type = module.attr("StepWarning");
@@ -137,27 +140,91 @@ void bind_status(py::module_& module) {
       });
 }
 
+/// An array over memory of the runner's, which it keeps alive.
+py::array view(Span<const float> values, py::handle runner, bool writable) {
+  py::array array = Floats(static_cast<py::ssize_t>(values.size()), values.data(), runner);
+  if (!writable) array.attr("setflags")(py::arg("write") = false);
+  return array;
+}
+
+void reset(py::handle self, py::handle pose) {
+  PythonRunner& wrapped = self.cast<PythonRunner&>();
+  const py::object given = pose.is_none() ? py::none() : self.attr("_as_pose")(pose);
+  wrapped.expect_idle();
+  if (given.is_none()) return wrapped.runner.reset();
+  if (!wrapped.runner.reset(given.cast<std::vector<float>>())) {
+    throw py::value_error(
+        detail::join("the pose must be ", wrapped.action.size(), " finite numbers"));
+  }
+}
+
+void bind_options(py::module_& module) {
+  py::class_<RunnerOptions>(module, "RunnerOptions")
+      .def(py::init<>())
+      .def_readwrite("hold_steps", &RunnerOptions::hold_steps)
+      .def_readwrite("safe_action", &RunnerOptions::safe_action)
+      .def_readwrite("max_age", &RunnerOptions::max_age)
+      .def_readwrite("observation_limit", &RunnerOptions::observation_limit)
+      .def_readwrite("action_low", &RunnerOptions::action_low)
+      .def_readwrite("action_high", &RunnerOptions::action_high)
+      .def_readwrite("max_change", &RunnerOptions::max_change)
+      .def_readwrite("blend_time", &RunnerOptions::blend_time)
+      .def_readwrite("control_period", &RunnerOptions::control_period)
+      .def_readwrite("observation_names", &RunnerOptions::observation_names)
+      .def_readwrite("action_names", &RunnerOptions::action_names)
+      .def_readwrite("record_steps", &RunnerOptions::record_steps)
+      .def_readwrite("record_state_size", &RunnerOptions::record_state_size);
+}
+
+py::tuple counters(const PythonRunner& self) {
+  const Counters c = self.runner.counters();
+  return py::make_tuple(c.steps, c.evaluations, c.faults, c.latches, c.action_clipped,
+                        c.change_limited, c.observation_out_of_range, c.resets, c.swaps);
+}
+
 }  // namespace
 
 void bind_runner(py::module_& module) {
+  using Path = std::filesystem::path;
+  using Unlocked = py::call_guard<py::gil_scoped_release>;
   bind_status(module);
+  bind_options(module);
   py::class_<PythonRunner> runner(module, "Runner");
-  runner
-      .def(py::init([](const Policy& policy, std::uint32_t hold_steps,
-                       std::vector<float> safe_action, std::optional<double> max_age,
-                       std::optional<float> observation_limit) {
-        return std::make_unique<PythonRunner>(
-            policy, RunnerOptions{hold_steps, std::move(safe_action), max_age, observation_limit});
-      }))
+  runner.def(py::init<const Policy&, const RunnerOptions&>())
       .def_property_readonly("status",
                              [](const PythonRunner& self) { return self.runner.status(); })
+      .def("reset", reset, py::arg("pose") = py::none(),
+           "Clear the policy's memory, the held action and the latch. The change limit and the "
+           "blend start from `pose`, or else from the safe action.")
+      .def("_swap", [](PythonRunner& self, const Policy& policy) { self.runner.swap(policy); })
       .def(
-          "reset",
-          [](PythonRunner& self) {
-            self.expect_idle();
-            self.runner.reset();
-          },
-          "Clear the policy's memory, the held action and the latch.");
+          "_dump", [](const PythonRunner& self, const Path& path) { self.runner.dump(path); },
+          Unlocked())
+      .def("_counters", counters)
+      .def("_place",
+           [](PythonRunner& self, const std::string& name) {
+             const Span<float> part = self.runner.observation(name);
+             return py::slice(py::int_(part.begin() - self.runner.observation().begin()),
+                              py::int_(part.end() - self.runner.observation().begin()), py::none());
+           })
+      .def("_names",
+           [](const PythonRunner& self) {
+             return std::pair(self.runner.observation_names(), self.runner.action_names());
+           })
+      .def("_observation",
+           [](py::handle self, std::optional<std::string> name) {
+             Runner& own = self.cast<PythonRunner&>().runner;
+             return view(name ? own.observation(*name) : own.observation(), self, true);
+           })
+      .def("_extra", [](py::handle self, const std::string& name) {
+        return view(self.cast<PythonRunner&>().runner.extra(name), self, false);
+      });
+  py::class_<Recorder>(module, "Recorder")
+      .def(py::init(
+          [](const PythonRunner& of, const Path& path) { return Recorder(of.runner, path); }))
+      .def("close", &Recorder::close, Unlocked())
+      .def_property_readonly("written", &Recorder::written)
+      .def_property_readonly("dropped", &Recorder::dropped);
   runner.attr("step") = py::reinterpret_steal<py::object>(
       PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(runner.ptr()), &step_definition));
   module.attr("never_latch") = RunnerOptions::never_latch;

@@ -7,7 +7,7 @@ add_library(td3_test_support OBJECT main.cpp models.cpp)
 target_include_directories(td3_test_support SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/include)
 target_include_directories(td3_test_support PUBLIC ../src)
 target_link_libraries(td3_test_support PUBLIC td3::td3)
-target_compile_options(td3_test_support PUBLIC -O1)
+target_compile_options(td3_test_support PUBLIC -O0)
 
 function(td3_add_test name)
   add_executable(${name} ${ARGN})
@@ -15,16 +15,29 @@ function(td3_add_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-td3_add_test(unit_tests contract_test.cpp guard_test.cpp kernels_test.cpp reader_test.cpp)
+td3_add_test(unit_tests c_interface_test.cpp contract_test.cpp guard_test.cpp helpers_test.cpp
+  kernels_test.cpp onnxruntime_test.cpp options_test.cpp reader_test.cpp recording_test.cpp
+  swap_test.cpp)
+target_compile_definitions(unit_tests PRIVATE TD3_ONNXRUNTIME=$<BOOL:${TD3_ONNXRUNTIME}>)
+if(TD3_SANITIZE)
+  target_compile_definitions(unit_tests PRIVATE TD3_SANITIZED)
+endif()
 
 # Linked with the flag too, which makes the process flush denormals.
 td3_add_test(fast_math_tests fast_math_test.cpp)
-target_compile_options(fast_math_tests PRIVATE -ffast-math)
+target_compile_options(fast_math_tests PRIVATE -O2 -ffast-math)
 target_link_options(fast_math_tests PRIVATE -ffast-math)
 
 # Sanitizers bring their own malloc, and an emulator makes system calls of its own.
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT TD3_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   td3_add_test(real_time_tests real_time_test.cpp)
+
+  # Only what threads share is built again with the sanitizer. The rest comes from the library.
+  td3_add_test(thread_tests swap_test.cpp ../src/guard/runner.cpp ../src/guard/setup.cpp
+    ../src/recording/file.cpp ../src/recording/recorder.cpp ../src/recording/ring.cpp
+    ../src/runtime/evaluator.cpp ../src/runtime/native.cpp ../src/runtime/policy.cpp)
+  target_compile_options(thread_tests PRIVATE -fsanitize=thread)
+  target_link_options(thread_tests PRIVATE -fsanitize=thread)
 endif()
 
 if(TD3_FUZZ)

@@ -26,3 +26,28 @@ TEST_CASE("R1: a caller built with -ffast-math still gets the fault") {
     }
   }
 }
+
+TEST_CASE("R1: on real policies too, each bad element is a fault that leaves the memory alone") {
+  for (const std::string& file : test::real_policies()) {
+    CAPTURE(file);
+    const td3::Policy policy = td3::Policy::load(file);
+    td3::RunnerOptions options;
+    options.hold_steps = td3::RunnerOptions::never_latch;
+    td3::Runner runner(policy, options), twin(policy);
+    test::Floats good(policy.observation_size(), 0.1f), held(policy.action_size()), action = held;
+    REQUIRE((twin.step(good, held).ok() && runner.step(good, action).ok()));
+    std::size_t wrong = 0;
+    for (std::size_t i = 0; i < good.size(); ++i) {
+      for (const std::uint32_t bits : {0x7FC00000u, 0x7F800000u, 0xFF800000u}) {
+        test::Floats bad = good;
+        std::memcpy(&bad[i], &bits, sizeof bits);
+        const td3::Status status = runner.step(bad, action);
+        wrong += status.fault != td3::Fault::non_finite_observation ||
+                 std::size_t(status.element) != i || action != held;
+      }
+    }
+    CHECK(wrong == 0);
+    REQUIRE((twin.step(good, held).ok() && runner.step(good, action).ok()));
+    CHECK(action == held);
+  }
+}

@@ -1,6 +1,8 @@
 #include "models.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "onnx/checksum.hpp"
 
@@ -98,6 +100,39 @@ td3::Metadata accumulator_contract() {
 
 td3::Policy accumulator() {
   return td3::Policy::from_bytes(accumulator_graph().sealed(accumulator_contract()));
+}
+
+td3::Policy amplifier(float gain, const td3::Metadata& changes) {
+  Graph graph;
+  graph.input("obs", {1, 3}).constant("gain", {}, {gain});
+  graph.node("Mul", {"obs", "gain"}, "actions").output("actions", {1, 3});
+  const auto times = [&](float n) { return std::to_string(gain * n); };
+  td3::Metadata contract = changes;
+  contract.insert({{"format_version", "1"},
+                   {"observation_size", "3"},
+                   {"action_size", "3"},
+                   {"state_size", "0"},
+                   {"observation_names", R"(["leg.hip", "leg.knee", "foot.toe"])"},
+                   {"observation_terms", R"(["leg", "foot"])"},
+                   {"observation_term_sizes", "[2, 1]"},
+                   {"action_names", R"(["hip", "knee", "toe"])"},
+                   {"extras.stiffness", '[' + times(1) + ',' + times(2) + ',' + times(3) + ']'},
+                   {"period", "0.02"},
+                   {"check.observations", "[0, 0, 0]"},
+                   {"check.actions", "[0, 0, 0]"},
+                   {"check.tolerance", "[0, 0, 0]"}});
+  return td3::Policy::from_bytes(graph.sealed(contract));
+}
+
+std::vector<std::string> real_policies() {
+  std::vector<std::string> files;
+  if (const char* folder = std::getenv("TD3_IMPORTED_POLICIES")) {
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+      if (entry.path().extension() == ".onnx") files.push_back(entry.path());
+    }
+  }
+  std::sort(files.begin(), files.end());
+  return files;
 }
 
 Floats random_floats(std::size_t size, std::mt19937& random, float scale) {

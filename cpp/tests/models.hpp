@@ -40,6 +40,13 @@ Graph accumulator_graph();
 td3::Metadata accumulator_contract();
 td3::Policy accumulator();
 
+/// actions = gain * obs, for the joints "hip", "knee" and "toe": unbounded, with a period of 0.02
+/// s, the terms "leg" and "foot", and the extra "stiffness", which is gain * (1, 2, 3).
+td3::Policy amplifier(float gain = 1, const td3::Metadata& changes = {});
+
+/// The policy files in the folder that TD3_IMPORTED_POLICIES names, if it is set.
+std::vector<std::string> real_policies();
+
 Floats random_floats(std::size_t size, std::mt19937& random, float scale = 1);
 
 /// Dense layers with an activation after each but the last.

@@ -3,12 +3,14 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
+#include <fstream>
 #include <limits>
 
 #include "models.hpp"
@@ -70,22 +72,75 @@ Outcome watched(Work work) {
   return WTERMSIG(status) == SIGSYS ? made_a_system_call : wrong_result;
 }
 
-/// Good steps, held faults, latches and resets.
+td3::RunnerOptions with_everything() {
+  td3::RunnerOptions options;
+  options.max_change = {0.1f};
+  options.max_age = options.observation_limit = 100;
+  options.record_steps = 64;
+  return options;
+}
+
+/// Good steps, held faults, latches, resets, and a swap.
 Outcome step_many_times(const td3::Policy& policy) {
-  td3::Runner runner(policy);
-  test::Floats observation(policy.observation_size(), 0.25f), action(policy.action_size());
+  constexpr int steps = 100'000;
+  td3::Runner runner(policy, with_everything());
+  runner.swap(policy);
+  test::Floats observation(policy.observation_size()), action(policy.action_size());
   return watched([&] {
     int good = 0;
-    for (int step = 0; step < 100'000; ++step) {
+    for (int step = 0; step < steps; ++step) {
       observation[0] = step % 100 >= 90 ? std::numeric_limits<float>::quiet_NaN() : 0.5f;
       good += runner.step(observation, action).ok();
       if (step % 100 == 99) runner.reset();
     }
-    return good == 90'000;
+    return good == steps / 10 * 9 && runner.counters().swaps == 1;
   });
 }
 
+long page_faults() {
+  rusage usage = {};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
+}
+
+long faults_in_first_steps(const td3::Policy& policy) {
+  td3::Runner runner(policy, with_everything());
+  test::Floats observation(policy.observation_size(), 0.1f), action(policy.action_size());
+  const long before = (page_faults(), page_faults());
+  bool ok = true;
+  for (int step = 0; step < 100; ++step) ok &= runner.step(observation, action).ok();
+  const long after = page_faults();
+  REQUIRE(ok);
+  return after - before;
+}
+
+long resident_pages() {
+  long size = 0, resident = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident;
+  return resident;
+}
+
 }  // namespace
+
+// First, while this process has not run a step yet.
+TEST_CASE("R4: the first steps after loading meet no page fault") {
+  std::mt19937 random(4);
+  CHECK(faults_in_first_steps(
+            td3::Policy::from_bytes(test::Network({900, 900, 9}, "Elu", random).file)) == 0);
+  for (const std::string& file : test::real_policies()) {
+    CAPTURE(file);
+    CHECK(faults_in_first_steps(td3::Policy::load(file)) == 0);
+  }
+}
+
+TEST_CASE("ten million steps leave memory flat") {
+  td3::Runner runner(test::amplifier(), with_everything());
+  test::Floats observation(3, 1), action(3);
+  const long before = (resident_pages(), resident_pages());
+  for (int step = 0; step < 10'000'000; ++step) (void)runner.step(observation, action);
+  CHECK(resident_pages() <= before);
+  CHECK(runner.counters().evaluations == 10'000'000);
+}
 
 TEST_CASE("the watch sees an allocation and a system call") {
   CHECK(watched([] { return test::number_field(1, -1).append(99, 'x').size() > 99; }) ==
@@ -101,4 +156,8 @@ TEST_CASE("R3: 100,000 steps, the first included, make no allocation and no syst
     CHECK(step_many_times(td3::Policy::from_bytes(network.file, {set})) == clean);
   }
   CHECK(step_many_times(test::accumulator()) == clean);
+  for (const std::string& file : test::real_policies()) {
+    CAPTURE(file);
+    CHECK(step_many_times(td3::Policy::load(file)) == clean);
+  }
 }

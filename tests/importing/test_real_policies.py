@@ -11,9 +11,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from real_policies import manifest_entry
 from support import episode, imported, normal, plain_actions, plain_session
 
 from td3_serve import Policy, instruction_sets
+from td3_serve.bench import measure
 from td3_serve.errors import UsageError
 from td3_train import export
 from td3_train.evaluate import evaluate
@@ -55,8 +57,7 @@ def test_no_graph_is_left_out(policies):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_each_runs_natively_and_agrees_for_100_steps(policies, tmp_path, name):
     source = policies / f"{name}.onnx"
-    entries = json.loads((policies / "manifest.json").read_text())
-    entry = next((entry for entry in entries if entry["file"] == source.name), {})
+    entry = manifest_entry(source.name)
     action, state = entry.get("action_output"), entry.get("state", {})
     pairs = [f"{a}={b}" for a, b in state.items()]
     policy = imported(source, tmp_path / "p.onnx", action_output=action, state=pairs)
@@ -127,6 +128,7 @@ def test_e8_the_g1_with_its_spec_gives_the_targets_of_a_plain_loop(policies, tmp
     for mistake in ("scaled", "by frame", "zeros"):
         assert np.abs(actions - deploy_loop(source, spec, frames, mistake)).max() > 0.05
 
+    assert measure(policy, steps=1000)["speedup"], "its feedback must not end a benchmark"
     contract = policy.contract
     assert contract.period == 0.02
     assert contract.observation_names[3:10:6] == ["projected_gravity.0", "joint_pos.left_hip_pitch"]

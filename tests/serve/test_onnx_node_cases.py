@@ -26,14 +26,14 @@ STATIC_FROM = {
     **dict.fromkeys(["Dropout", "Expand", "GatherND", "Pad", "Reshape", "Slice", "Split"], 1),
     **dict.fromkeys(["Squeeze", "Tile", "Unsqueeze"], 1),
 }
-STATIC_AT = {"ScatterND": 1, "GRU": 4, "LSTM": 4, "RNN": 4}
+STATIC_AT = {"ScatterElements": 1, "ScatterND": 1, "GRU": 4, "LSTM": 4, "RNN": 4}
 
 # What the plan does not implement. Each such case has to be refused with these words.
 REFUSED = {
     r"training_dropout.*": "training_mode",
     r"batchnorm_.*_training_mode": "training_mode",
     r"maxpool_with_argmax.*": "output 1",
-    r"scatternd_.*(add|multiply|max|min|mean).*": "reduction",
+    r"scatter.*_(add|mul|max|min|mean|duplicate_indices|reduction).*": "reduction",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "dilated",
 }
 

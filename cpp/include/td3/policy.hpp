@@ -19,6 +19,9 @@ class Backend;
 struct PolicyOptions {
   /// One of instruction_sets(). Empty takes the fastest.
   std::string instruction_set;
+  /// Gives a graph that the native plan lacks to ONNX Runtime, in a build that has it.
+  /// Its steps are guarded alike, but are not real-time.
+  bool allow_onnxruntime = false;
 };
 
 /// The instruction sets that both this build and this processor have, fastest first.
@@ -44,12 +47,18 @@ class Policy {
   std::size_t action_size() const noexcept { return contract_->action_size; }
   std::size_t state_size() const noexcept { return contract_->state_size; }
 
+  /// "native" or "onnxruntime".
+  const char* backend() const noexcept;
+  /// Whether its steps are free of allocations, locks and system calls: only on the native one.
+  bool is_real_time() const noexcept { return is_real_time_; }
+
   /// For back ends and runners.
   const detail::Backend& implementation() const noexcept { return *backend_; }
 
  private:
   std::shared_ptr<const Contract> contract_;
   std::shared_ptr<const detail::Backend> backend_;
+  bool is_real_time_;
 };
 
 }  // namespace td3

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <limits>
 #include <memory>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "td3/policy.hpp"
@@ -12,6 +15,12 @@
 
 namespace td3 {
 
+namespace detail {
+class Ring;
+}
+
+/// A list of numbers has one for each action, in the caller's order, or one for all. An empty list
+/// leaves the option off.
 struct RunnerOptions {
   static constexpr std::uint32_t never_latch = std::numeric_limits<std::uint32_t>::max();
 
@@ -19,14 +28,46 @@ struct RunnerOptions {
   std::uint32_t hold_steps = 3;
   /// Replaces the contract's safe action. It must lie within the bounds.
   std::vector<float> safe_action;
-  /// An observation older than this many seconds is a fault.
+  /// An observation older than this many seconds is a fault, and so is one that far in the future.
   std::optional<double> max_age;
   /// An observation element of greater magnitude is a fault.
   std::optional<float> observation_limit;
+
+  /// Bounds that apply together with the contract's.
+  std::vector<float> action_low, action_high;
+  /// The most that an action may differ from the one before. It binds fallbacks too.
+  std::vector<float> max_change;
+  /// Seconds over which the action goes from the pose to the policy's, after a reset or a swap.
+  double blend_time = 0;
+  /// Seconds between two calls of step(). The policy's period must be a whole multiple of it.
+  std::optional<double> control_period;
+
+  /// The caller's own order. Among the observations, a term's name stands for its elements.
+  std::vector<std::string> observation_names, action_names;
+
+  /// How many of the latest steps are kept, for dump() and Recorder.
+  std::size_t record_steps = 0;
+  /// Room in each record for the memory of a policy that is swapped in, if that has more.
+  std::size_t record_state_size = 0;
+};
+
+/// Since the runner was made.
+struct Counters {
+  std::uint64_t steps = 0;
+  /// Steps in which the policy gave an action.
+  std::uint64_t evaluations = 0;
+  /// Steps that were not ok, the latched ones included.
+  std::uint64_t faults = 0;
+  std::uint64_t latches = 0;
+  /// Steps with each warning.
+  std::uint64_t action_clipped = 0, change_limited = 0, observation_out_of_range = 0;
+  std::uint64_t resets = 0;
+  /// Policies that have taken over.
+  std::uint64_t swaps = 0;
 };
 
 /// One control loop's use of a policy: its memory, its buffers and the guard.
-/// All methods belong to one thread at a time.
+/// Its methods belong to the control thread, unless they say otherwise.
 class Runner {
  public:
   /// Takes all the memory that it will need. Throws td3::Error for options that do not fit.
@@ -40,14 +81,45 @@ class Runner {
   [[nodiscard]] Status step(Span<const float> observation, Span<float> action,
                             double age_seconds = 0.0) noexcept;
 
-  /// Real-time. Clears the policy's memory, the held action and the latch.
+  /// Real-time. Clears the policy's memory, the held action and the latch. The change limit and the
+  /// blend then start from the safe action.
   void reset() noexcept;
+  /// The same, starting from the robot's present pose. Returns false, and changes nothing, unless
+  /// that is one finite number for each action.
+  [[nodiscard]] bool reset(Span<const float> pose) noexcept;
 
-  /// The last step's.
+  /// Any thread, and not real-time. `policy` takes over before the next step, with empty memory.
+  /// Throws td3::Error, and leaves the old one running, unless its names, sizes and period are the
+  /// same and it fits the options.
+  void swap(const Policy& policy);
+
+  /// Any thread, real-time. Each number is read on its own, while steps may go on.
+  Counters counters() const noexcept;
+
+  /// Any thread, and not real-time. Writes the steps that `record_steps` has kept to a new file.
+  void dump(const std::filesystem::path& path) const;
+
+  /// A buffer to fill and pass to step(). It starts as NaN, so that a forgotten part is a fault.
+  Span<float> observation() noexcept;
+  /// For set-up. The part of that buffer that holds a term or an element. Throws td3::Error.
+  Span<float> observation(std::string_view name);
+  /// For set-up. One of the contract's extras, in the caller's order. It stays in place, and has
+  /// the new policy's numbers after a swap. Throws td3::Error.
+  Span<const float> extra(std::string_view name) const;
+
+  /// In the caller's order; empty if the policy has none. Any thread.
+  const std::vector<std::string>& observation_names() const noexcept;
+  const std::vector<std::string>& action_names() const noexcept;
+
+  /// The last step's. Its element is counted in the caller's order.
   Status status() const noexcept;
+  /// The one that is running. The reference holds until the next step or reset.
   const Policy& policy() const noexcept;
 
  private:
+  friend class Recorder;
+  std::shared_ptr<const detail::Ring> ring() const;
+
   struct Data;
   std::unique_ptr<Data> data_;
 };

@@ -21,6 +21,7 @@ enum class Fault : std::uint8_t {
 enum Warning : std::uint32_t {
   action_clipped = 1u << 0,
   observation_out_of_range = 1u << 1,
+  change_limited = 1u << 2,
 };
 
 struct Status {

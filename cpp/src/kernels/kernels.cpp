@@ -8,6 +8,18 @@ namespace {
 
 #define TD3_UNROLL _Pragma("GCC unroll 16")
 
+template <std::size_t Chains, std::size_t Vectors>
+TD3_INLINE void finish(const Floats (&sums)[Chains][Vectors], const float* bias, bool rectify,
+                       float* output) {
+  TD3_UNROLL
+  for (std::size_t v = 0; v < Vectors; ++v) {
+    Floats sum = load_aligned(bias + v * lanes);
+    TD3_UNROLL
+    for (std::size_t c = 0; c < Chains; ++c) sum += sums[c][v];
+    store(output + v * lanes, rectify ? relu(sum) : sum);
+  }
+}
+
 /// `Vectors` vectors of outputs, summed in registers. A narrow panel splits its inputs over several
 /// chains of sums, so that the multiplier never waits for its own last result.
 template <std::size_t Vectors>
@@ -26,13 +38,7 @@ void panel(const float* weights, const float* bias, std::size_t inputs, bool rec
     for (std::size_t c = 0; c < chains; ++c) add(sums[c], input[c]);
   }
   for (; input != end; ++input) add(sums[0], *input);
-  TD3_UNROLL
-  for (std::size_t v = 0; v < Vectors; ++v) {
-    Floats sum = load_aligned(bias + v * lanes);
-    TD3_UNROLL
-    for (std::size_t c = 0; c < chains; ++c) sum += sums[c][v];
-    store(output + v * lanes, rectify ? relu(sum) : sum);
-  }
+  finish(sums, bias, rectify, output);
 }
 
 void dense(const DenseLayer& layer, const float* input, float* output, std::uint32_t*) noexcept {
@@ -67,7 +73,20 @@ TD3_INLINE std::size_t list_active(const float* input, std::size_t size, std::ui
       {3}, {0, 3}, {1, 3}, {0, 1, 3}, {2, 3}, {0, 2, 3}, {1, 2, 3}, {0, 1, 2, 3}};
   static constexpr std::uint8_t counts[16] = {0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4};
   std::size_t count = 0, i = 0;
-  for (FourIndices first = {}; i + 4 <= size; i += 4, first += 4) {
+#ifdef __AVX512F__
+  typedef std::int32_t UnalignedIntegers __attribute__((vector_size(64), aligned(4)));
+  Integers numbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  for (; i + lanes <= size; i += lanes, numbers += 16) {
+    constexpr int unequal_or_nan = 4, present_rounding = 4;
+    const auto bits = __builtin_ia32_cmpps512_mask(load(input + i), Floats{}, unequal_or_nan,
+                                                   0xFFFF, present_rounding);
+    *reinterpret_cast<UnalignedIntegers*>(active + count) =
+        __builtin_ia32_compresssi512_mask(numbers, numbers, bits);
+    count += static_cast<std::size_t>(__builtin_popcount(bits));
+  }
+#endif
+  for (FourIndices first = FourIndices{} + static_cast<std::uint32_t>(i); i + 4 <= size;
+       i += 4, first += 4) {
     const unsigned bits = nonzero_bits(input + i);
     *reinterpret_cast<FourIndices*>(active + count) = positions[bits] + first;
     count += counts[bits];
@@ -79,12 +98,43 @@ TD3_INLINE std::size_t list_active(const float* input, std::size_t size, std::ui
   return count;
 }
 
+/// For a layer whose sums all fit into registers. Otherwise like `panel`.
+template <std::size_t Vectors>
+void sparse_panel(const DenseLayer& layer, const float* input, float* output,
+                  const std::uint32_t* active, std::size_t count) {
+  constexpr std::size_t chains = Vectors < panel_vectors ? panel_vectors / Vectors : 1;
+  Floats sums[chains][Vectors] = {};
+  const auto add = [&](Floats* sum, std::uint32_t index) __attribute__((always_inline)) {
+    const float* row = layer.weights + index * Vectors * lanes;
+    TD3_UNROLL
+    for (std::size_t v = 0; v < Vectors; ++v)
+      sum[v] += load_aligned(row + v * lanes) * input[index];
+  };
+  const std::uint32_t* const end = active + count;
+  for (const std::uint32_t* const whole = end - count % chains; active != whole; active += chains) {
+    TD3_UNROLL
+    for (std::size_t c = 0; c < chains; ++c) add(sums[c], active[c]);
+  }
+  for (; active != end; ++active) add(sums[0], *active);
+  finish(sums, layer.bias, layer.relu, output);
+}
+
 /// Streams whole rows of weights, eight at a time. Skipping rows within narrow panels is slower:
 /// the prefetcher runs on into the rows that are not needed.
 void sparse(const DenseLayer& layer, const float* input, float* output,
             std::uint32_t* active) noexcept {
   constexpr std::size_t group = 8;
   const std::size_t count = list_active(input, layer.inputs, active), width = layer.width;
+  if constexpr (lanes == 16) {  // AVX-512 has 32 registers
+    switch (width / lanes) {
+      case 1: return sparse_panel<1>(layer, input, output, active, count);
+      case 2: return sparse_panel<2>(layer, input, output, active, count);
+      case 4: return sparse_panel<4>(layer, input, output, active, count);
+      case 8: return sparse_panel<8>(layer, input, output, active, count);
+      case 16: return sparse_panel<16>(layer, input, output, active, count);
+      default: break;
+    }
+  }
   const float* sums = layer.bias;
   for (std::size_t first = 0; first < count; first += group, sums = output) {
     const float* rows[group];

@@ -122,11 +122,12 @@ struct OpInfo {
   float a_default;
   const char* b_name;
   float b_default;
+  const char* expression;
 };
 
 inline constexpr OpInfo op_table[] = {
 #define TD3_MAP(name, inputs, kind, a_name, a_default, b_name, b_default, ...) \
-  {Op::name, #name, inputs, Kind::kind, a_name, a_default, b_name, b_default},
+  {Op::name, #name, inputs, Kind::kind, a_name, a_default, b_name, b_default, #__VA_ARGS__},
 #include "kernels/elementwise.def"
 #undef TD3_MAP
 };

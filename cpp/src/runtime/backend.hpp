@@ -27,6 +27,9 @@ class Backend {
   virtual ~Backend() = default;
   virtual std::unique_ptr<Engine> make_engine() const = 0;
 
+  virtual const char* name() const noexcept = 0;
+  virtual bool is_real_time() const noexcept { return false; }
+
   /// A remote policy was checked where it runs.
   virtual bool is_remote() const { return false; }
 };

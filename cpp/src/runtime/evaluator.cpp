@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/float_mode.hpp"
+
 namespace td3::detail {
 namespace {
 
@@ -47,6 +49,17 @@ Evaluator::Evaluator(const Policy& policy, std::unique_ptr<Engine> engine)
 
 Status Evaluator::run(const float* observation, const float* state, float* action,
                       float* next_state) noexcept {
+  const FloatMode mode(policy_.is_real_time());
+  const Contract& contract = policy_.contract();
+  const Status status = propose(observation, state, action, next_state);
+  for (std::size_t i = 0; (status.warnings & action_clipped) && i < contract.action_size; ++i) {
+    action[i] = std::clamp(action[i], contract.action_low[i], contract.action_high[i]);
+  }
+  return status;
+}
+
+Status Evaluator::propose(const float* observation, const float* state, float* action,
+                          float* next_state) noexcept {
   const Contract& contract = policy_.contract();
   Status status;
   const auto faulty = [&](const float* values, std::size_t size, Fault fault) {
@@ -65,11 +78,6 @@ Status Evaluator::run(const float* observation, const float* state, float* actio
   }
 
   warn(status, action_clipped, first_outside(action, contract.action_low, contract.action_high));
-  if (status.warnings & action_clipped) {
-    for (std::size_t i = 0; i < contract.action_size; ++i) {
-      action[i] = std::clamp(action[i], contract.action_low[i], contract.action_high[i]);
-    }
-  }
   warn(status, observation_out_of_range,
        first_outside(observation, contract.observation_low, contract.observation_high));
   return status;

@@ -19,6 +19,11 @@ class Evaluator {
   Status run(const float* observation, const float* state, float* action,
              float* next_state) noexcept;
 
+  /// The same, but it leaves the floating-point mode alone, and only warns of an action that is out
+  /// of bounds.
+  Status propose(const float* observation, const float* state, float* action,
+                 float* next_state) noexcept;
+
   const Policy& policy() const noexcept { return policy_; }
 
  private:

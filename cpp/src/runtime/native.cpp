@@ -152,9 +152,11 @@ NativeBackend::NativeBackend(Plan plan, const kernels::Kernels& kernels)
   for (std::size_t i = 0; i < packed_.size(); ++i) {
     const Dense* dense = std::get_if<Dense>(&plan_.steps[i].work);
     if (!dense) continue;
-    // In a narrow layer, listing the active inputs costs more than the weights that it saves.
-    const bool sparse = rectified[plan_.steps[i].inputs[0]] &&
-                        dense->outputs > (kernels::panel_vectors - 1) * kernels.lanes;
+    // Where a row of weights is short, listing the active inputs costs more than it saves.
+    const std::size_t vectors = (dense->outputs + kernels.lanes - 1) / kernels.lanes;
+    const bool pays =
+        vectors >= kernels::panel_vectors || (kernels.lanes == 16 && dense->inputs >= 128);
+    const bool sparse = rectified[plan_.steps[i].inputs[0]] && pays;
     const kernels::DenseLayer layer = lay_out(*dense, kernels.lanes, sparse);
     packed_[i] = {sparse ? kernels.sparse : kernels.dense, layer};
     room += AlignedBlock::room(layer.width);

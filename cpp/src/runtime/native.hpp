@@ -12,6 +12,8 @@ class NativeBackend final : public Backend {
   NativeBackend(plan::Plan plan, const kernels::Kernels& kernels);
 
   std::unique_ptr<Engine> make_engine() const override;
+  const char* name() const noexcept override { return "native"; }
+  bool is_real_time() const noexcept override { return true; }
 
   /// It no longer holds its weights and constants.
   const plan::Plan& plan() const { return plan_; }

@@ -3,7 +3,9 @@
 #include <cmath>
 #include <iomanip>
 
+#include "onnxruntime/backend.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/float_mode.hpp"
 #include "runtime/policy_file.hpp"
 #include "text.hpp"
 
@@ -36,13 +38,27 @@ void run_check_vectors(const Contract& contract, Engine& engine) {
 
 Policy::Policy(Contract contract, std::shared_ptr<const Backend> backend)
     : contract_(std::make_shared<const Contract>(std::move(contract))),
-      backend_(std::move(backend)) {
+      backend_(std::move(backend)),
+      is_real_time_(backend_->is_real_time()) {
+  const FloatMode mode(is_real_time_);
   if (!backend_->is_remote()) run_check_vectors(*contract_, *backend_->make_engine());
 }
 
 Policy Policy::from_bytes(std::string_view bytes, const PolicyOptions& options) {
-  return PolicyFile(bytes).load_native(options);
+  const PolicyFile file(bytes);
+  try {
+    return file.load_native(options);
+  } catch (const Unsupported& unsupported) {
+    if (!options.allow_onnxruntime) throw;
+    try {
+      return load_with_onnxruntime(file, bytes);
+    } catch (const Error& error) {
+      throw Unsupported(join(unsupported.what(), ", and ", error.what()));
+    }
+  }
 }
+
+const char* Policy::backend() const noexcept { return backend_->name(); }
 
 Policy Policy::load(const std::filesystem::path& path, const PolicyOptions& options) {
   try {

@@ -3,6 +3,7 @@
 #include "kernels/dispatch.hpp"
 #include "onnx/checksum.hpp"
 #include "runtime/contract.hpp"
+#include "runtime/float_mode.hpp"
 #include "runtime/native.hpp"
 #include "text.hpp"
 
@@ -32,9 +33,14 @@ Contract PolicyFile::contract(std::size_t action_size) const {
   return *sealed_;
 }
 
+plan::Plan PolicyFile::make_plan() const {
+  const FloatMode mode;  // constants are folded as a step would compute them
+  return plan::make_plan(model_, signature_);
+}
+
 Policy PolicyFile::load_native(const PolicyOptions& options) const {
   const kernels::Kernels& kernels = kernels::choose(options.instruction_set);
-  plan::Plan plan = plan::make_plan(model_, signature_);
+  plan::Plan plan = make_plan();
   Contract checked = contract(plan.buffers[plan.action].size);
   return Policy(std::move(checked), std::make_shared<NativeBackend>(std::move(plan), kernels));
 }

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "onnx/signature.hpp"
+#include "plan/plan.hpp"
 #include "td3/policy.hpp"
 
 namespace td3::detail {
@@ -17,7 +18,8 @@ class PolicyFile {
   /// Only a back end can tell the size of the action: graphs often leave it open.
   Contract contract(std::size_t action_size) const;
 
-  /// Throws td3::Unsupported if another back end has to take the file.
+  /// These throw td3::Unsupported if another back end has to take the file.
+  plan::Plan make_plan() const;
   Policy load_native(const PolicyOptions& options) const;
 
  private:

@@ -51,8 +51,9 @@ Values gather(Call& call) {
                       part(data.shape, 0, axis) + index.shape + after)};
 }
 
-Values gather_elements(Call& call) {
-  const Value &data = call.input(0), &index = call.integers(1);
+/// Those that input 1 numbers along the node's axis.
+Value elements_at(Call& call, const Value& data) {
+  const Value& index = call.integers(1);
   const std::size_t axis = resolve_axis(call.integer("axis", 0), data.rank());
   bool fits = index.rank() == data.rank();
   for (std::size_t i = 0; fits && i < data.rank(); ++i) {
@@ -63,9 +64,11 @@ Values gather_elements(Call& call) {
   const std::int64_t stride = strides[axis];
   strides[axis] = 0;
   call.builder.reserve(index.shape);
-  return {gather_rows(call.builder, data, 1, strided_indices(index.shape, strides), index,
-                      data.shape[axis], stride, index.shape)};
+  return gather_rows(call.builder, data, 1, strided_indices(index.shape, strides), index,
+                     data.shape[axis], stride, index.shape);
 }
+
+Values gather_elements(Call& call) { return {elements_at(call, call.input(0))}; }
 
 /// The elements of `data` that known tuples of indices, input 1, address; and their shape.
 std::pair<Indices, Shape> addressed(Call& call, const Value& data, std::size_t batch_axes) {
@@ -100,12 +103,11 @@ Values gather_nd(Call& call) {
   return {call.builder.rearrange({data}, shape, indices)};
 }
 
-/// What torch exports for an assignment to a slice.
-Values scatter_nd(Call& call) {
+/// Input 0, with the elements at `targets` replaced by those of input 2.
+Values scatter(Call& call, const Indices& targets, const Shape& shape) {
   const Value &data = call.input(0), &updates = call.input(2);
   const std::string reduction = call.text("reduction", "none");
   if (reduction != "none") throw Unsupported("reduction = " + quote(reduction));
-  const auto [targets, shape] = addressed(call, data, 0);
   if (updates.shape != shape) throw Error("its updates must have the shape " + to_string(shape));
   Indices indices(call.builder.reserve(data.shape, {data}));
   std::iota(indices.begin(), indices.end(), 0);
@@ -113,6 +115,22 @@ Values scatter_nd(Call& call) {
     indices[targets[i]] = static_cast<std::uint32_t>(indices.size() + i);
   }
   return {call.builder.rearrange({data, updates}, data.shape, indices)};
+}
+
+// These two are what torch exports for an assignment to part of a tensor.
+
+Values scatter_nd(Call& call) {
+  const auto [targets, shape] = addressed(call, call.input(0), 0);
+  return scatter(call, targets, shape);
+}
+
+Values scatter_elements(Call& call) {
+  const Shape& shape = call.input(0).shape;
+  call.known_integers(1);
+  const auto size = std::int64_t(call.builder.reserve(shape));
+  const Value places = elements_at(call, constant(shape, sequence(size)));
+  const Shape& targets = places.constant->integers;
+  return scatter(call, Indices(targets.begin(), targets.end()), places.shape);
 }
 
 /// Where a position outside an axis of `size` takes its element from; -1 for the fill.
@@ -169,11 +187,8 @@ Values pad(Call& call) {
 }  // namespace
 
 Operators index_operators() {
-  return {{"Gather", gather},
-          {"GatherElements", gather_elements},
-          {"GatherND", gather_nd},
-          {"Pad", pad},
-          {"ScatterND", scatter_nd}};
+  return {{"Gather", gather}, {"GatherElements", gather_elements},   {"GatherND", gather_nd},
+          {"Pad", pad},       {"ScatterElements", scatter_elements}, {"ScatterND", scatter_nd}};
 }
 
 }  // namespace td3::detail::plan

@@ -1,0 +1,48 @@
+// What a control thread usually asks of Linux. Nothing else in td3 calls these.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "td3/error.hpp"
+
+namespace td3 {
+
+// For set-up. Each throws td3::Error, saying why it failed and what would allow it.
+
+/// Keeps all of the process's memory, now and later, from being paged out.
+void lock_memory();
+/// Gives the calling thread a first-in first-out real-time priority, from 1 to 99.
+void set_priority(int priority);
+/// Keeps the calling thread on these processors.
+void set_affinity(const std::vector<int>& processors);
+
+/// How late a loop's cycles began, in seconds.
+struct Jitter {
+  std::uint64_t cycles = 0;
+  /// Deadlines that passed altogether, and were left out.
+  std::uint64_t missed = 0;
+  /// The two quantiles are rounded up, by at most 5%.
+  double median = 0, p99 = 0, max = 0;
+};
+
+/// Paces one thread on absolute deadlines, so that lateness never adds up.
+class FixedRate {
+ public:
+  /// Throws td3::Error unless `period` is from a microsecond to an hour.
+  explicit FixedRate(double period);
+
+  /// Sleeps until the next deadline; the first call sets the clock going and returns at once. After
+  /// an overrun it does not catch up, and returns how many deadlines it left out.
+  std::uint64_t wait() noexcept;
+
+  Jitter jitter() const noexcept;
+
+ private:
+  double period_, latest_ = 0;
+  std::int64_t start_ = 0;
+  std::uint64_t cycles_ = 0, missed_ = 0;
+  std::vector<std::uint64_t> histogram_;
+};
+
+}  // namespace td3

@@ -1,0 +1,86 @@
+// cpp/examples/pendulum.c is the test that C itself compiles it.
+#include <doctest/doctest.h>
+
+#include <cmath>
+
+#include "models.hpp"
+#include "scratch.hpp"
+#include "td3/td3.h"
+
+using namespace test;
+
+namespace {
+
+td3_policy* load() {
+  td3::Metadata contract = accumulator_contract();
+  contract["observation_names"] = contract["action_names"] = R"(["a", "b"])";
+  contract["extras.gain"] = "[5, 6]";
+  contract["period"] = "0.5";
+  const std::string file = accumulator_graph().sealed(contract);
+  return td3_policy_from_bytes(file.data(), file.size(), 0);
+}
+
+bool last_error_has(const char* words) {
+  return std::string(td3_last_error()).find(words) != std::string::npos;
+}
+
+}  // namespace
+
+TEST_CASE("C has the same guard") {
+  td3_policy* policy = load();
+  CHECK(std::string(td3_policy_action_name(policy, 1)) == "b");
+  CHECK(td3_policy_observation_name(policy, 2) == nullptr);
+  CHECK((td3_policy_period(policy) == 0.5 && td3_policy_action_high(policy)[1] == 30));
+  const char* const names[] = {"b", "a"};
+  const float limit = 3, pose[] = {9, 0};
+  td3_runner_options options = TD3_RUNNER_OPTIONS_INIT;
+  options.action_names = {names, 2};
+  options.max_change = {&limit, 1};
+  options.max_age = 1;
+  options.record_steps = 8;
+  td3_runner* runner = td3_runner_create(policy, &options);
+  REQUIRE(runner);
+  const ScratchFile file, dump;
+  td3_recorder* recorder = td3_recorder_start(runner, file.path.c_str());
+  CHECK(td3_runner_swap(runner, policy) == 0);
+  td3_policy_free(policy);
+
+  CHECK(td3_runner_reset(runner, pose, 2) == 0);
+  std::size_t size = 0;
+  float* observation = td3_runner_observation(runner, nullptr, &size);
+  observation[0] = 1;
+  *td3_runner_observation(runner, "b", nullptr) = 2;
+  Floats action(2);
+  td3_status status = td3_runner_step(runner, observation, size, action.data(), 2, 0);
+  CHECK((status.fault == TD3_FAULT_NONE && (status.warnings & TD3_WARNING_CHANGE_LIMITED)));
+  CHECK(action == Floats{6, 2});
+  CHECK(td3_runner_extra(runner, "gain")[0] == 6);
+  for (int i = 0; i < 4; ++i)
+    status = td3_runner_step(runner, observation, size, action.data(), 2, 5);
+  CHECK((status.latched && std::string(td3_fault_name(status.fault)) == "stale_observation"));
+  CHECK((td3_runner_counters(runner).faults == 4 && td3_runner_counters(runner).swaps == 1));
+  CHECK(td3_runner_dump(runner, dump.path.c_str()) == 0);
+  td3_runner_free(runner);
+  CHECK(td3_recorder_close(recorder) == 0);
+  CHECK((td3_recorder_written(recorder) == 5 && td3_recorder_dropped(recorder) == 0));
+  td3_recorder_free(recorder);
+}
+
+TEST_CASE("a failure in C is a return value and a message") {
+  CHECK((!td3_policy_load("no such file") && last_error_has("no such file")));
+  CHECK((!td3_policy_load(nullptr) && last_error_has("NULL")));
+  CHECK((!td3_runner_create(nullptr, nullptr) && last_error_has("policy is NULL")));
+  CHECK(td3_runner_step(nullptr, nullptr, 0, nullptr, 0, 0).fault == TD3_FAULT_WRONG_SIZE);
+  CHECK((td3_set_priority(0) == -1 && !td3_rate_create(0) && td3_set_affinity(nullptr, 1) == -1));
+  td3_policy* policy = load();
+  td3_runner_options options = {};
+  CHECK((!td3_runner_create(policy, &options) && last_error_has("TD3_RUNNER_OPTIONS_INIT")));
+  options = TD3_RUNNER_OPTIONS_INIT;
+  options.max_change = {nullptr, 2};
+  CHECK(!td3_runner_create(policy, &options));
+  td3_runner* runner = td3_runner_create(policy, nullptr);
+  CHECK((td3_runner_swap(runner, nullptr) == -1 && td3_runner_reset(runner, nullptr, 2) == -1));
+  CHECK((!td3_runner_extra(runner, "other") && !td3_recorder_start(runner, "unused")));
+  td3_runner_free(runner);
+  td3_policy_free(policy);
+}
