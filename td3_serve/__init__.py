@@ -1,12 +1,16 @@
 """Run a policy file in a control loop. Importing this needs only NumPy."""
 
 import os
+from pathlib import Path
 
+from td3_serve import _core
 from td3_serve._core import Contract, Fault, Status, StepWarning, instruction_sets
 from td3_serve.client import Client
-from td3_serve.errors import FallbackWarning, PolicyError, StepError
+from td3_serve.errors import FallbackWarning, PolicyError, RecordingError, StepError
 from td3_serve.policy import Policy
-from td3_serve.runner import Runner
+from td3_serve.recorder import Recorder
+from td3_serve.recording import Recording, read_recording
+from td3_serve.runner import Counters, Runner
 
 # ONNX Runtime reads this when it is imported, which nothing above does.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -14,13 +18,24 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "Client",
     "Contract",
+    "Counters",
     "FallbackWarning",
     "Fault",
     "Policy",
     "PolicyError",
+    "Recorder",
+    "Recording",
+    "RecordingError",
     "Runner",
     "Status",
     "StepError",
     "StepWarning",
+    "cmake_dir",
     "instruction_sets",
+    "read_recording",
 ]
+
+
+def cmake_dir() -> Path:
+    """The `td3_DIR` with which CMake finds the C and C++ library that this package ships."""
+    return Path(_core.__file__).parent / "cpp" / "lib" / "cmake" / "td3"

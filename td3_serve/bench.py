@@ -1,6 +1,7 @@
 """The latency of one step on this machine, beside ONNX Runtime's."""
 
 import gc
+import itertools
 import platform
 import time
 from collections.abc import Callable
@@ -13,12 +14,15 @@ from td3_serve import _core
 from td3_serve.backends import onnx_runtime
 from td3_serve.errors import PolicyError, UsageError
 from td3_serve.observation import Floats, as_floats
+from td3_serve.paced import run_paced
 from td3_serve.policy import Policy
 from td3_serve.runner import Runner
 
 # Contestants take turns in blocks of this many steps: short enough that both meet the same noise,
 # long enough that each runs with its own weights in the cache.
 _BLOCK = 250
+# With no robot to answer them, fed-back actions can grow without end. So episodes are short.
+_EPISODE = 8
 
 
 def sample_observations(contract: _core.Contract, rows: int, seed: int = 0) -> Floats:
@@ -47,12 +51,15 @@ def read_observations(path: Path, contract: _core.Contract) -> Floats:
 
 class _Ours:
     def __init__(self, policy: Policy) -> None:
-        self._runner = Runner(policy)
+        self._runner, self._steps = Runner(policy), itertools.count()
         self.action = np.zeros(policy.contract.action_size, np.float32)
 
     def run(self, rows: list[Floats], times: list[int]) -> None:
         step, out, now = self._runner.step, self.action, time.perf_counter_ns
+        has_memory = self._runner.contract.state_size > 0
         for row in rows:
+            if has_memory and next(self._steps) % _EPISODE == 0:
+                self._runner.reset()
             start = now()
             step(row, out)
             times.append(now() - start)
@@ -65,7 +72,7 @@ class _OnnxRuntime:
         contract, model = policy.contract, _core.read_file(policy.path)
         sizes = contract.observation_size, contract.state_size, contract.action_size
         self._obs, self._state, self.action = (np.zeros(size, np.float32) for size in sizes)
-        self._next_state = np.zeros_like(self._state)
+        self._next_state, self._steps = np.zeros_like(self._state), itertools.count()
         self._call: Callable[[], None] = onnx_runtime.Session(
             _core.PolicyFile(model).signature, model
         ).bind(self._obs, self._state, self.action, self._next_state)
@@ -73,7 +80,8 @@ class _OnnxRuntime:
     def run(self, rows: list[Floats], times: list[int]) -> None:
         call, now = self._call, time.perf_counter_ns
         for row in rows:
-            self._obs[:], self._state[:] = row, self._next_state
+            self._obs[:] = row
+            self._state[:] = self._next_state if next(self._steps) % _EPISODE else 0
             start = now()
             call()
             times.append(now() - start)
@@ -97,7 +105,10 @@ def processor() -> str:
 
 
 def measure(
-    policy: Policy, observations: Floats | None = None, steps: int = 20_000
+    policy: Policy,
+    observations: Floats | None = None,
+    steps: int | None = None,
+    rate: float | None = None,
 ) -> dict[str, Any]:
     """Microseconds per call from Python, the clock's own cost included."""
     if observations is None:
@@ -109,13 +120,29 @@ def measure(
         contestants["onnxruntime"] = _OnnxRuntime(policy)
 
     times: dict[str, list[int]] = {name: [] for name in contestants}
+    steps = steps or (max(round(2 * rate), 5) if rate else 20_000)
+    block_size = min(_BLOCK, -(-steps // 4)) if rate else _BLOCK
+    blocks = [(name, first) for first in range(0, steps, block_size) for name in contestants]
+    pacing = {}
+
+    def block(first: int) -> list[Floats]:
+        return [rows[i % len(rows)] for i in range(first, min(first + block_size, steps))]
+
     collecting = gc.isenabled()
     gc.disable()
     try:
-        for first in range(-_BLOCK, steps, _BLOCK):  # the first block warms up
-            block = [rows[i % len(rows)] for i in range(first, min(first + _BLOCK, steps))]
-            for name, contestant in contestants.items():
-                contestant.run(block, times[name] if first >= 0 else [])
+        for contestant in contestants.values():
+            contestant.run(block(-block_size), [])  # to warm up
+        if rate:
+            turns = [(name, row) for name, first in blocks for row in block(first)]
+            pacing = run_paced(
+                rate,
+                len(turns),
+                lambda i: contestants[turns[i][0]].run([turns[i][1]], times[turns[i][0]]),
+            )
+        else:
+            for name, first in blocks:
+                contestants[name].run(block(first), times[name])
     finally:
         if collecting:
             gc.enable()
@@ -127,6 +154,7 @@ def measure(
         "steps": steps,
         "onnxruntime": None,
         "speedup": None,
+        **pacing,
     }
     for name, taken in times.items():
         median, p99, most = (np.percentile(taken, [50, 99, 100]) / 1000).tolist()

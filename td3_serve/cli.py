@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from td3_serve import cmake_dir
 from td3_serve.address import DEFAULT_URL
 from td3_serve.errors import Td3Error, printable
 from td3_serve.policy import Policy
@@ -39,10 +40,22 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _print_cmake_dir(wanted: bool) -> None:
+    if wanted:
+        print(cmake_dir())
+        raise typer.Exit
+
+
 @app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+    cmake: Annotated[
+        bool,
+        typer.Option(
+            "--cmake-dir", callback=_print_cmake_dir, help="Print td3_DIR for the C++ library."
+        ),
     ] = False,
 ) -> None: ...
 
@@ -64,7 +77,7 @@ def inspect(
 @app.command()
 def replay(
     path: PolicyArgument,
-    log: Annotated[Path, typer.Argument(metavar="LOG", help="Observations: CSV, NPY or NPZ.")],
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="CSV, NPY, NPZ or a recording.")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="ACTIONS.csv", help="Write the actions."),
@@ -100,7 +113,13 @@ def bench(
     observations: Annotated[
         Path | None, typer.Option(metavar="F.npy", help="Rows to step through; else random ones.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, max=10_000_000, help="Steps to time.")] = 20_000,
+    steps: Annotated[
+        int | None, typer.Option(min=1, max=10_000_000, help="Default: 20000, or 2 s at --rate.")
+    ] = None,
+    rate: Annotated[
+        float | None,
+        typer.Option(metavar="HZ", min=0.01, max=1e6, help="Pace the steps, and show the jitter."),
+    ] = None,
     backend: BackendOption = "auto",
     instruction_set: Annotated[str | None, typer.Option(help="Force one, such as sse2.")] = None,
     as_json: JsonOption = False,
@@ -114,7 +133,7 @@ def bench(
 
     policy = Policy(path, backend, instruction_set=instruction_set)
     rows = read_observations(observations, policy.contract) if observations else None
-    (print_json if as_json else show_latency)(measure(policy, rows, steps))
+    (print_json if as_json else show_latency)(measure(policy, rows, steps, rate))
 
 
 @app.command()

@@ -83,6 +83,15 @@ def show_latency(report: dict[str, Any]) -> None:
         else "No comparison: ONNX Runtime needs the .onnx export"
     )
     print(f"{comparison} ({report['steps']:,} steps on {report['processor']}).")
+    if jitter := report.get("jitter"):
+        print(
+            f"At {report['rate_hz']:g} Hz, cycles began {jitter['median_us']:.1f} us late "
+            "(median), "
+            f"{jitter['p99_us']:.1f} us (p99) and at most {jitter['max_us']:.1f} us. "
+            f"Missed deadlines: {jitter['missed']}."
+        )
+        for helper, outcome in report["real_time"].items():
+            print(f"{helper}: {outcome}")
 
 
 def show_replay(report: dict[str, Any]) -> None:
@@ -90,6 +99,8 @@ def show_replay(report: dict[str, Any]) -> None:
     print(f"Replayed {report['rows']:,} rows, with columns matched by {report['matched_by']}.")
     if not report["ranges"]:
         print("The policy has no ranges. To check ranges and units, pass --reference GOOD_LOG.")
+    if report["has_memory"] and not report["episode_columns"]:
+        print("The log has no column of resets, so the policy's memory ran as in one episode.")
     if report["largest_difference"] is not None:
         print(f"The logged actions differ by at most {report['largest_difference']:.3g}.")
     for finding in report["findings"]:

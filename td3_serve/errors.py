@@ -1,9 +1,10 @@
 """What td3 raises and warns of. Each message names the cause and, where there is one, the mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from td3_serve._core import Status
+from td3_serve._core import Error, Status
 
 
 class Td3Error(Exception):
@@ -16,6 +17,14 @@ class UsageError(Td3Error, ValueError):
 
 class PolicyError(Td3Error):
     """A policy that cannot be loaded, or a device or server that is not there."""
+
+
+class RecordingError(Td3Error):
+    """A recording that cannot be written."""
+
+
+class RealTimeError(Td3Error):
+    """The operating system refused to lock memory, or to set a priority or an affinity."""
 
 
 class StepError(Td3Error):
@@ -32,6 +41,15 @@ class StepError(Td3Error):
 
 class FallbackWarning(UserWarning):
     """`backend="auto"` took ONNX Runtime, which is slower and not real-time."""
+
+
+@contextmanager
+def reraised_as(kind: type[Td3Error]) -> Iterator[None]:
+    """Turns the C++ core's one kind of error into the one that fits."""
+    try:
+        yield
+    except Error as error:
+        raise kind(str(error)) from None
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

@@ -34,6 +34,14 @@ def td3(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
+def output_of(*command, **options):
+    """Of a program that has to succeed."""
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def box(low, high, dtype=np.float32):
     return Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
 
@@ -138,3 +146,18 @@ def nodes_of(*lines):
         op, *inputs = (word.strip("-") for word in call.split())
         nodes.append(helper.make_node(op, inputs, outputs.split(), **attributes))
     return nodes
+
+
+def amplifier(folder, gain, remembers=False):
+    """Its actions are gain * obs, or the sum of those so far; its stiffness is gain * (1, 2, 3)."""
+    spec = f"""
+    period = 0.02
+    action.names = ["hip", "knee", "toe"]
+    action.extras.stiffness = [{gain}, {2 * gain}, {3 * gain}]
+    observation = [{{name = "leg", names = ["hip", "knee"]}}, {{name = "foot", names = ["toe"]}}]
+    """
+    nodes = nodes_of("y = Mul x gain", "sum_out = Add y sum_in")[: 1 + remembers]
+    inputs = {"x": [1, 3]} | ({"sum_in": [1, 3]} if remembers else {})
+    model = onnx_model(nodes, inputs, {nodes[-1].output[0]: None}, {"gain": np.float32(gain)})
+    folder.mkdir(exist_ok=True)
+    return imported(saved(model, folder / "source.onnx"), spec=spec)

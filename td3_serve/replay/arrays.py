@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -64,14 +63,14 @@ class _Array:
             raise ValueError("it ends early")
         return np.frombuffer(data, self.dtype)
 
-    def pieces(self, rows: int) -> Iterator[Doubles]:
+    def pieces(self, rows: int, total: int) -> Iterator[Doubles]:
         width, whole = math.prod(self.shape[1:]), None
         if self.by_column:
             if math.prod(self.shape) * self.dtype.itemsize > _MAX_WHOLE_BYTES:
                 raise ValueError(f"in Fortran order, the limit is {_MAX_WHOLE_BYTES} bytes")
             whole = self.take(math.prod(self.shape)).reshape(self.shape, order="F")
-        for first in range(0, self.shape[0], rows):
-            count = min(rows, self.shape[0] - first)
+        for first in range(0, total, rows):
+            count = min(rows, total - first)
             piece = self.take(count * width) if whole is None else whole[first : first + count]
             if self.dtype.names:
                 piece = structured_to_unstructured(piece[list(self._fields)], np.dtype(np.float64))
@@ -86,8 +85,9 @@ def _read(
     used = np.unique(owners[list(wanted)])
     places = np.searchsorted(np.flatnonzero(np.isin(owners, used)), wanted)
     rows = max(PIECE // sum(widths[i] for i in used), 1)
+    total = min(arrays[i].shape[0] for i in used)
     try:
-        for parts in zip(*(arrays[i].pieces(rows) for i in used), strict=True):
+        for parts in zip(*(arrays[i].pieces(rows, total) for i in used), strict=True):
             yield np.hstack(parts)[:, places]
     except _DAMAGE as error:
         raise unreadable(error) from None
@@ -97,6 +97,10 @@ def _columns(arrays: list[_Array]) -> list[str]:
     """A list of names in the file names the columns of the one array that it fits."""
     columns = [array.columns for array in arrays]
     for listed in arrays:
+        if listed.name in _NAME_LISTS and listed.dtype.hasobject:
+            raise UsageError(
+                f"its array {listed.name!r} is pickled. Save it as numpy.array(names, str)"
+            )
         if listed.name in _NAME_LISTS and listed.dtype.kind in "US" and len(listed.shape) == 1:
             fitting = [i for i, each in enumerate(columns) if len(each) == listed.shape[0]]
             fitting = [i for i in fitting if arrays[i].name.lower().startswith("obs")] or fitting
@@ -105,13 +109,13 @@ def _columns(arrays: list[_Array]) -> list[str]:
     return [name for each in columns for name in each]
 
 
-def open_arrays(path: Path, is_zip: bool, stack: ExitStack) -> Log:
+def open_arrays(file: IO[bytes], is_zip: bool, stack: ExitStack) -> Log:
     def unreadable(error: Exception) -> UsageError:
         return UsageError(f"it is truncated or damaged: {error}")
 
     try:
         if is_zip:
-            archive = stack.enter_context(zipfile.ZipFile(path))
+            archive = stack.enter_context(zipfile.ZipFile(file))
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             if not names:
                 raise UsageError("it is a zip archive without arrays. Save a spreadsheet as CSV")
@@ -119,7 +123,7 @@ def open_arrays(path: Path, is_zip: bool, stack: ExitStack) -> Log:
                 _Array.open(name[:-4], stack.enter_context(archive.open(name))) for name in names
             ]
         else:
-            arrays = [_Array.open("", stack.enter_context(path.open("rb")))]
+            arrays = [_Array.open("", file)]
         columns = _columns(arrays)
     except UsageError:
         raise

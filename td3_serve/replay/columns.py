@@ -11,8 +11,13 @@ from td3_serve.replay.log import Log
 
 _OBSERVATION = ("obs", "observation", "observations")
 _ACTION = ("action", "actions", "act")
-_BOOKKEEPING = re.compile(r"|t|time.*|.*stamp|step|row|index|tick|frame|unnamed.*|rewards?")
-_BOUNDARIES = ("reset", "episode", "done", "dones", "terminated", "truncated")
+_BOOKKEEPING = re.compile(r"t|time.*|.*stamp|step|row|index|tick|frame|unnamed.*|rewards?")
+# Columns that are not zero at an episode's start or end, or that number it.
+_BOUNDARIES = {
+    "start": re.compile(r"resets?|episode\.starts?|is\.first"),
+    "end": re.compile(r"dones?|terminated|truncated|terminals|terminations|truncations|timeouts"),
+    "number": re.compile(r"episode(\.(id|index|number))?"),
+}
 
 
 def _plain(name: str) -> str:
@@ -30,17 +35,17 @@ class Columns:
     observations: list[int]
     # By the action's number, for those that the log has.
     actions: dict[int, int] = field(default_factory=dict)
-    # Those that mark where episodes begin or end, by their plain names.
-    boundaries: dict[str, int] = field(default_factory=dict)
+    # Those that mark episodes, each with its key in _BOUNDARIES.
+    boundaries: dict[int, str] = field(default_factory=dict)
     by_position: bool = False
 
 
 class _Finder:
-    def __init__(self, columns: Sequence[str]) -> None:
+    def __init__(self, columns: Sequence[str], prefix: str = "") -> None:
         self._columns = columns
         self._places: dict[str, list[int]] = {}
         for i, name in enumerate(columns):
-            for key in (f"={name}", _plain(name)):
+            for key in (f"={name}", _plain(name).removeprefix(prefix)):
                 self._places.setdefault(key, []).append(i)
         self.taken: set[int] = set()
 
@@ -82,7 +87,7 @@ class _Finder:
 
 
 def _observations(finder: _Finder, contract: _core.Contract) -> list[int | None]:
-    stems = _OBSERVATION if contract.observation_names else (*_OBSERVATION, "state", "states", "")
+    stems = _OBSERVATION if contract.observation_names else (*_OBSERVATION, "state", "states")
     spellings = finder.numbered(stems, contract.observation_size)
     for term, place in contract.observation_terms.items():
         within = finder.numbered([term, f"obs.{term}"], place.stop - place.start)
@@ -90,21 +95,43 @@ def _observations(finder: _Finder, contract: _core.Contract) -> list[int | None]
     return finder.elements(contract.observation_names, _OBSERVATION, spellings)
 
 
-def count_known(columns: Sequence[str], contract: _core.Contract) -> int:
+def _count(finder: _Finder, contract: _core.Contract) -> int:
     try:
-        return sum(place is not None for place in _observations(_Finder(columns), contract))
+        return sum(place is not None for place in _observations(finder, contract))
     except UsageError:
         return 1  # a header all the same, and `match` says what is wrong with it
 
 
+def _prefix(columns: Sequence[str], contract: _core.Contract) -> str:
+    """What a logger put before the policy's names, such as a topic."""
+    parts = [_plain(name).split(".") for name in columns]
+    starts = Counter(".".join(words[:n]) + "." for words in parts for n in range(1, len(words)))
+    likely = [start for start, count in starts.most_common(8) if count >= contract.observation_size]
+    return max(["", *likely], key=lambda prefix: _count(_Finder(columns, prefix), contract))
+
+
+def count_known(columns: Sequence[str], contract: _core.Contract) -> int:
+    return _count(_Finder(columns, _prefix(columns, contract)), contract)
+
+
 def _by_position(log: Log, free: list[int], contract: _core.Contract) -> list[int]:
-    size = contract.observation_size
-    rest = (
-        free
-        if len(free) == size
-        else [i for i in free if not _BOOKKEEPING.fullmatch(_plain(log.columns[i]))]
-    )
-    if len(rest) == size:
+    size, names = contract.observation_size, {i: _plain(log.columns[i]) for i in free}
+    numbered: dict[str, dict[int, int]] = {}
+    for i, name in names.items():
+        stem, _, number = name.rpartition(".")
+        if number.isdecimal():
+            numbered.setdefault(stem, {})[int(number)] = i
+    runs = [
+        run
+        for run in numbered.values()
+        if sorted(run) in (list(range(size)), list(range(1, size + 1)))
+    ]
+    if len(runs) == 1:
+        return [runs[0][number] for number in sorted(runs[0])]
+    # Where both sides have names and they differ, the order is anyone's guess.
+    others = [i for i, name in names.items() if name and not _BOOKKEEPING.fullmatch(name)]
+    rest = others or [i for i, name in names.items() if not name]
+    if len(rest) == size and not (others and contract.observation_names):
         return rest
     wanted = listing(element_labels(contract.observation_names, "obs", size), 4)
     found = (
@@ -118,7 +145,7 @@ def _by_position(log: Log, free: list[int], contract: _core.Contract) -> list[in
 
 
 def match(log: Log, contract: _core.Contract) -> Columns:
-    finder = _Finder(log.columns)
+    finder = _Finder(log.columns, _prefix(log.columns, contract))
     found = _observations(finder, contract)
     missing = [i for i, place in enumerate(found) if place is None]
     if 0 < len(missing) < len(found):
@@ -131,23 +158,28 @@ def match(log: Log, contract: _core.Contract) -> Columns:
     actions = finder.elements(
         contract.action_names, _ACTION, finder.numbered(_ACTION, contract.action_size)
     )
-    boundaries = {name: finder.find(name) for name in _BOUNDARIES}
     free = [i for i in range(len(log.columns)) if i not in finder.taken]
+    boundaries = {
+        i: kind
+        for i in free
+        for kind, names in _BOUNDARIES.items()
+        if names.fullmatch(_plain(log.columns[i]))
+    }
+    free = [i for i in free if i not in boundaries]
     observations = (
         _by_position(log, free, contract) if missing else [i for i in found if i is not None]
     )
+    boundaries = boundaries if contract.state_size else {}
 
     lengths = log.lengths or [0] * len(log.columns)
     rows = lengths[observations[0]]
-    others = [i for i in [*observations, *actions, *boundaries.values()] if i is not None]
-    for i in (i for i in others if lengths[i] != rows):
-        raise UsageError(
-            f"{log.columns[i]!r} has {lengths[i]} rows, but {log.columns[observations[0]]!r} has "
-            f"{rows}"
-        )
-    return Columns(
-        observations,
-        {number: i for number, i in enumerate(actions) if i is not None},
-        {name: i for name, i in boundaries.items() if i is not None},
-        bool(missing),
-    )
+    # An episode's last observation may have no action.
+    allowed = {i: (rows, rows - 1) for i in [*actions, *boundaries] if i is not None}
+    for i in [*observations, *allowed]:
+        if lengths[i] not in allowed.get(i, (rows,)):
+            raise UsageError(
+                f"{log.columns[i]!r} has {lengths[i]} rows, but {log.columns[observations[0]]!r} "
+                f"has {rows}"
+            )
+    logged = {number: i for number, i in enumerate(actions) if i is not None}
+    return Columns(observations, logged, boundaries, bool(missing))

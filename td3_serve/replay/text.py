@@ -2,14 +2,13 @@
 
 import codecs
 import csv
+import io
 import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -23,7 +22,9 @@ _SAMPLE_LINES = 500
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _MISSING = re.compile(r"|-+|n/?a|null|none|#[a-z/0]+[!?]?|[+-]?(nan\(\w*\)|1\.#(qnan|ind)\d*)")
 _WORDS = {"true": 1.0, "false": 0.0, "1.#inf": np.inf, "-1.#inf": -np.inf}
-_SUMMARY = re.compile(r"(?i)(grand |sub)?total|sum|mean|average")
+_SUMMARY = re.compile(
+    r"(?i)(grand |sub)?total|sum|mean|average|median|min(imum)?|max(imum)?|std(ev)?|count"
+)
 _TIDY = str.maketrans(
     {"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " "}
 )
@@ -117,7 +118,17 @@ def _delimiter(lines: list[str]) -> str:
 def _uncommented(cells: list[str], delimiter: str) -> list[str]:
     """NumPy and ROS write the header as a comment."""
     names = [cells[0].lstrip().lstrip("#%/").strip(), *(cell.strip() for cell in cells[1:])]
+    if delimiter == " " and re.search("[,;]", line := " ".join(names)):
+        return [name.strip() for name in re.split("[,;]", line)]  # savetxt's data has spaces
     return names[1:] if delimiter == " " and not names[0] else names
+
+
+def _is_numbered(cells: list[str]) -> bool:
+    """Whether it ends in 0, 1, 2, ... or 1, 2, 3, ..., with no other number."""
+    count = _count_numbers(cells)
+    return count > 2 and cells[-count:] in [
+        [str(first + i) for i in range(count)] for first in (0, 1)
+    ]
 
 
 def _header(
@@ -130,8 +141,7 @@ def _header(
     usual = Counter(count for count in counts if count).most_common(1)[0][0]
     start = next(i for i, count in enumerate(counts) if 2 * count > usual)
     first = [cell.strip() for cell in rows[start][1]]
-    numbered = [str(i) for i in range(len(first))]
-    if start == 0 and len(first) > 2 and first in (numbered, ["", *numbered[:-1]]):
+    if start == 0 and _is_numbered(first) and any("." in "".join(cells) for _, cells in rows[1:]):
         return first, rows[0][0] + 1  # what pandas writes for columns without names
     candidates = {
         i: _uncommented(cells, delimiter)
@@ -222,14 +232,10 @@ def _cell(line: int, row: list[str], column: int, columns: Sequence[str], mark: 
         ) from None
 
 
-def open_text(
-    path: Path, start: bytes, known: Callable[[Sequence[str]], int], stack: ExitStack
-) -> Log:
+def open_text(raw: IO[bytes], start: bytes, known: Callable[[Sequence[str]], int]) -> Log:
     """`known` counts the names in a row that the policy has, to tell the header from a title."""
     wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    file = stack.enter_context(
-        path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace")
-    )
+    file = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
     lines = _lines(file)
     sample = list(islice(lines, _SAMPLE_LINES))
     if any(re.search(r"[\0-\b]", line) for line in sample[:20]):

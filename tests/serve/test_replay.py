@@ -69,7 +69,13 @@ TEXTS = {
     "from one": "obs1,obs2,obs3\n" + BODY,
     "no header": BODY,
     "pandas": ",0,1,2\n" + "".join(f"{i},{line}\n" for i, line in enumerate(BODY.split())),
-    "other names": "time,a,b,c\n" + "".join(f"9,{line}\n" for line in BODY.split()),
+    "a topic": "/robot/speed,/robot/joint/knee,/robot/joint/hip\n"
+    + "".join(",".join(line.split(",")[::-1]) + "\n" for line in BODY.split()),
+    "rostopic": "%time,field.data2,field.data1,field.data0\n"
+    + "".join(f"9,{','.join(line.split(',')[::-1])}\n" for line in BODY.split()),
+    "savetxt": "# speed,joint.knee,joint.hip\n"
+    + "".join(" ".join(line.split(",")[::-1]) + "\n" for line in BODY.split()),
+    "timed pandas": "time,1,2,3\n" + "".join(f"9,{line}\n" for line in BODY.split()) + "Max,9,9,9",
 }
 
 
@@ -100,6 +106,7 @@ ARRAYS = {
     "one array": npz(arr_0=ROWS),
     "obs": npz(rewards=np.zeros(3), obs=ROWS, rate=50, infos=np.array([{}], object)),
     "terms": npz(speed=ROWS[:, 2], joint=ROWS[:, :2], camera=np.zeros((1, 9))),
+    "a last observation": npz(obs=np.r_[ROWS, ROWS[:1]], actions=ROWS),
     "with names": npz(obs=ROWS[:, ::-1], names=NAMES[::-1]),
 }
 
@@ -123,6 +130,9 @@ def test_arrays_in_each_arrangement(tmp_path, named, form):
         (CLEAN.replace("0.125", "0,125"), "line 3 has 4 values instead of 3"),
         (HEADER + '\n1,2,"1,234"\n', "decimals or thousands"),
         (HEADER + ",Speed,speed\n1,2,3,4,5\n", "name the same element"),
+        ("time,a,b\n1,2,3\n", "but the policy takes 3"),
+        ("knee,hip,pace\n1,2,3\n", "Name them 'joint.hip'"),
+        (npz(obs=ROWS, names=np.array(NAMES, object)), "'names' is pickled"),
         ("1,2\n3,4\n", "2 columns without names, but the policy takes 3"),
         (npy(ROWS)[:-9], "truncated"),
         (npz(obs=ROWS)[:-9], "truncated"),
@@ -171,8 +181,9 @@ def test_a_healthy_log_has_no_findings(tmp_path, named, rows, seed):
 
 def test_r7_a_joint_in_degrees_is_named(tmp_path, named, rows):
     rows[:, 1] = np.degrees(rows[:, 1])
+    rows[9, 1] = 199  # a glitch does not hide it
     found, report = findings(named, tmp_path, rows)
-    assert found == [("joint.knee", "unit", None)]
+    assert found == [("joint.knee", "unit", None), ("policy", "runaway", 10)]
     assert "factor of 57.3 (degrees for radians)" in report
 
 
@@ -185,6 +196,21 @@ def test_a_known_good_log_gives_ranges_where_the_policy_has_none(
     found, report = findings(bare, tmp_path, rows * [1, 1, factor], rows[::2])
     assert found == [("obs.2", "unit", None)]
     assert words in report
+
+
+def test_a_whole_log_in_the_wrong_unit(tmp_path, bare, rows):
+    found, _ = findings(bare, tmp_path, np.radians(rows), rows)
+    assert found == [(f"obs.{i}", "unit", None) for i in range(3)]
+
+
+def test_an_action_that_runs_away_is_a_finding(tmp_path, named, rows):
+    rows[7, 2] = 1e4
+    assert findings(named, tmp_path, rows)[0] == [("policy", "runaway", 8)]
+
+
+def test_a_log_from_a_pipe(named):
+    done = td3("replay", named.path, "/dev/stdin", "--json", input=HEADER + "\n" + BODY * 2000)
+    assert json.loads(done.stdout)["rows"] == 6000
 
 
 def test_each_kind_of_finding_has_its_element_and_row(tmp_path, named, rows):
