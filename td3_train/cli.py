@@ -81,18 +81,23 @@ def train(
 @app.command()
 def export(
     source: Source,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help=".onnx or .pt")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help=".onnx, .pt or .h")
+    ],
     checkpoint: CheckpointOption = None,
     actor: ActorOption = "main",
     static: Annotated[bool, typer.Option("--static", help="Fix the batch at 1.")] = False,
+    prefix: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a header's symbols. Default: its stem.")
+    ] = None,
 ) -> None:
-    """Write a policy file: ONNX, or TorchScript.
+    """Write a policy file: ONNX, TorchScript, or a C header.
 
     Example: td3 export runs/pendulum -o policy.onnx
     """
     from td3_train.exporters import export
 
-    print(export(source, output, checkpoint=checkpoint, actor=actor, static=static))
+    print(export(source, output, checkpoint=checkpoint, actor=actor, static=static, prefix=prefix))
 
 
 @app.command(name="import")

@@ -12,11 +12,12 @@ from td3_train import run_folder
 from td3_train.agent import Agent
 from td3_train.exporters.actor import actor_policy
 from td3_train.exporters.contract import read_entries, write_entries
+from td3_train.exporters.header import prefix_from, to_header
 from td3_train.exporters.torchscript import to_torchscript
 from td3_train.reporter import say
 from td3_train.trained import TrainedActor
 
-_WRITERS = {".onnx": onnx.ModelProto.SerializeToString, ".pt": to_torchscript}
+_FORMATS = (".onnx", ".pt", ".h")
 
 
 def _read_policy(path: Path) -> onnx.ModelProto:
@@ -43,15 +44,18 @@ def export(
     checkpoint: str | None = None,
     actor: str = "main",
     static: bool = False,
+    prefix: str | None = None,
 ) -> Path:
-    """Do what `td3 export` does. The extension of `output` chooses ONNX or TorchScript.
+    """Do what `td3 export` does. The extension of `output` chooses ONNX, TorchScript or C.
 
     The file is written only once it has passed the checks that loading it makes.
     """
     output = Path(output)
-    write = _WRITERS.get(output.suffix.lower())
-    if write is None:
-        raise UsageError(f"the output's name must end in .onnx or .pt, unlike {output}")
+    kind = output.suffix.lower()
+    if kind not in _FORMATS:
+        raise UsageError(f"the output's name must end in .onnx, .pt or .h, unlike {output}")
+    if prefix is not None and kind != ".h":
+        raise UsageError("--prefix is for the symbols of a .h file")
 
     if isinstance(source, Agent):
         if checkpoint:
@@ -69,10 +73,17 @@ def export(
 
     if static:
         _fix_batch(model)
-    data = write(model)
+    data = to_torchscript(model) if kind == ".pt" else model.SerializeToString()
     try:
         backends.load(data)
     except (_core.Error, PolicyError) as error:
         raise PolicyError(f"{output} was not written, since it would not load: {error}") from None
+    if kind == ".h":
+        header = to_header(model, prefix_from(output.stem) if prefix is None else prefix)
+        data = header.text.encode()
+        say(
+            f"Flash: {header.constant_bytes:,} bytes of constants, and a few KB of code. "
+            f"RAM: {header.runner_bytes:,} bytes for each runner, and as much for the self-test"
+        )
     write_atomically(output, data)
     return output

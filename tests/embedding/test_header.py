@@ -1,0 +1,210 @@
+"""`td3 export -o policy.h`, compiled and run."""
+
+import ctypes
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from real_policies import import_real
+from support import episode, imported, nodes_of, normal, onnx_model, output_of, saved, td3
+
+from td3_serve import Policy, Runner, _core
+from td3_serve.errors import UsageError
+from td3_train import export, train
+
+STRICT = [
+    "-Wall",
+    "-Wextra",
+    "-Wconversion",
+    "-Wdouble-promotion",
+    "-Wshadow",
+    "-Werror",
+    "-pedantic",
+]
+WRAPPER = """#include "policy.h"
+static policy_runner runner;
+int self_test(void) { return policy_self_test(); }
+void reset(void) { policy_reset(&runner); }
+int step(const float *observation, float *action) {
+  return policy_step(&runner, observation, action);
+}
+long runner_size(void) { return sizeof runner; }
+"""
+
+
+class Compiled:
+    def __init__(self, policy, folder, *flags, edit=str, compiler="cc"):
+        self.size = policy.contract.action_size
+        header = export(policy.path, folder / "policy.h")
+        header.write_text(edit(header.read_text()))
+        (folder / "wrapper.c").write_text(WRAPPER)
+        output_of(compiler, "-std=c99", *STRICT, *flags, "-c", "-fPIC", "wrapper.c", cwd=folder)
+        output_of("cc", "-shared", "wrapper.o", "-lm", "-o", "policy.so", cwd=folder)
+        self.library = ctypes.CDLL(str(folder / "policy.so"))
+
+    def step(self, observation):
+        observation, action = np.float32(observation), np.empty(self.size, np.float32)
+        self.fault = self.library.step(observation.ctypes, action.ctypes)
+        return action
+
+
+@pytest.mark.filterwarnings("ignore:.*mjlab")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "berkeley-lite-video",
+        "holosoma-g1-fastsac",
+        "kscale-gpr-walking",
+        "mlagents-motorcycle-conv",
+        "sru-b2w-lstm",
+        "unitree-lab-g1",
+    ],
+)
+def test_real_policies_pass_their_self_test_and_agree_with_the_runner(policies, tmp_path, name):
+    policy = Policy(import_real(policies / f"{name}.onnx", tmp_path / "p.onnx"))
+    compiled, rows = Compiled(policy, tmp_path), normal(10, policy.contract.observation_size) / 4
+    assert compiled.library.self_test() == 0
+    error = np.abs([compiled.step(row) for row in rows] - episode(policy, rows))
+    assert (error <= policy.contract.tolerance).all()
+
+
+def test_every_function_and_every_kind_of_step_is_the_runners(tmp_path):
+    table = (Path(__file__).parents[2] / "cpp/src/kernels/elementwise.def").read_text()
+    rows = re.findall(r"^TD3_MAP\((\w+), +(\d), (\w+),", table, re.MULTILINE)
+    lines = [
+        "s = Tanh x",
+        "a = Abs s",
+        "big = Add a one",
+        "t = Transpose x",
+        "p = Less x t",
+        "q = Less s c",
+    ]
+    special = {"Sqrt": "a", "Log": "big", "Acosh": "big"}
+    for op, count, kind in rows:
+        if kind != "inner":
+            inputs = "p q" if kind == "logic" else f"{special.get(op, 's')} t"
+            lines.append(f"{op} = {op} {' '.join(inputs.split()[: int(count)])}")
+    lines += [
+        "Pow = Pow big x",
+        "Gelu = Gelu x",
+        ("Fast = Gelu x", {"approximate": "tanh"}),
+        "Div = Div x big",
+    ]
+    lines += [
+        ("Fmod = Mod x big", {"fmod": 1}),
+        "Where = Where p x s",
+        "Clip = Clip x c one",
+        "Product = MatMul x t",
+    ]
+    lines += [f"{op} = {op} x" for op in ("LogSoftmax", "ReduceMean", "ReduceProd", "ReduceMin")]
+    lines += [
+        "i = ArgMax x",
+        "Mod = Mod i two",
+        "Pick = Gather x i",
+        "Norm = LayerNormalization x big",
+    ]
+    nodes = nodes_of(*lines)
+    results = [node.output[0] for node in nodes if node.output[0][0].isupper()]
+    for name in results:
+        nodes += nodes_of(
+            (f"{name}_f = Cast {name}", {"to": 1}), f"{name}_r = Reshape {name}_f flat"
+        )
+    nodes += nodes_of(("y = Concat " + " ".join(f"{name}_r" for name in results), {"axis": 0}))
+    constants = {
+        "one": np.float32(1),
+        "c": np.float32(0.2),
+        "two": np.array(-2),
+        "flat": np.array([-1]),
+    }
+    model = onnx_model(nodes, {"x": [3, 3]}, {"y": None}, constants, opset=24)
+    policy = imported(saved(model, tmp_path / "m.onnx"))
+    kinds = {step["kind"] for step in _core.PolicyFile(policy.path.read_bytes()).plan()["steps"]}
+    assert kinds == {"map", "copy", "product", "reduce", "normalize", "lookup"}
+    compiled, rows = Compiled(policy, tmp_path), normal(20, 9)
+    np.testing.assert_allclose(
+        [compiled.step(row) for row in rows], policy(rows), rtol=2e-5, atol=2e-6
+    )
+
+
+@pytest.mark.parametrize("flags", [(), ("-O2", "-ffast-math")])
+def test_it_holds_and_latches_as_the_runner_does(tmp_path, memory_file, flags, capsys):
+    policy, random = Policy(memory_file), np.random.default_rng(0)
+    compiled, runner = Compiled(policy, tmp_path, *flags), Runner(policy, "hold")
+    for row in normal(400, 2):
+        if random.random() < 0.5:
+            row[random.integers(2)] = random.choice([np.nan, np.inf, -np.inf])
+        if random.random() < 0.05:
+            compiled.library.reset()
+            runner.reset()
+        np.testing.assert_allclose(compiled.step(row), runner.step(row), atol=1e-4)
+        assert compiled.fault == runner.status.fault
+    assert runner.counters.latches > 2
+    assert f"RAM: {compiled.library.runner_size():,} bytes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("compiler", [name for name in ("cc", "clang") if shutil.which(name)])
+def test_fast_math_does_not_lose_a_nan_from_inside_the_network(tmp_path, compiler):
+    nodes = nodes_of("q = Div x x", "r = Relu q", "y = Min r one")
+    model = onnx_model(nodes, {"x": [1, 1]}, {"y": None}, {"one": np.float32(1)})
+    policy = imported(saved(model, tmp_path / "m.onnx"))
+    compiled = Compiled(policy, tmp_path, "-Ofast", compiler=compiler)
+    assert (compiled.step([0]).tolist(), compiled.fault) == ([0], 2)
+
+
+def test_the_self_test_notices_a_changed_weight(tmp_path, policy_file):
+    def edit(text):
+        return re.sub(r"(policy_table\d+\[1\][^{]*\{\s*)[^,]*", r"\g<1>0.9f", text)
+
+    assert Compiled(Policy(policy_file), tmp_path, edit=edit).library.self_test() == 1
+
+
+def test_two_policies_fit_in_one_program_and_names_stay_text(tmp_path, policy_file):
+    name = '"}; */ \\ ??/ %s @ $x é\n#error'
+    model = onnx_model(nodes_of("y = Neg x"), {"x": [1, 1]}, {"y": None})
+    spec = f"action.names = ['''{name}''']\naction.extras.'k p' = 7"
+    export(imported(saved(model, tmp_path / "m.onnx"), spec=spec).path, tmp_path / "2 left-arm.h")
+    done = td3("export", policy_file, "-o", tmp_path / "b.h", "--prefix", "swing")
+    assert "Flash:" in done.stderr
+    (tmp_path / "main.cpp").write_text("""
+        #include <cstdio>
+        #include "2 left-arm.h"
+        #include "b.h"
+        #include "b.h"
+        int main() {
+          std::printf("%s|%s|%s", _2_left_arm_action_names[0], _2_left_arm_extra_names[0],
+                      swing_observation_names[2]);
+          return _2_left_arm_self_test() + swing_self_test() + (_2_left_arm_extras[0] != 7);
+        }""")
+    output_of("c++", "-std=c++17", *STRICT, "main.cpp", cwd=tmp_path)
+    assert output_of(tmp_path / "a.out") == f"{name}|k p|speed"
+    with pytest.raises(UsageError, match="C name"):
+        export(policy_file, tmp_path / "c.h", prefix="a-b")
+
+
+@pytest.mark.skipif(
+    not (shutil.which("arm-none-eabi-gcc") and shutil.which("qemu-system-arm")),
+    reason="needs gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm",
+)
+def test_the_tiny_preset_passes_on_a_cortex_m4_in_8_kb(tmp_path):
+    trained = train(
+        "Pendulum-v1", "tiny", steps=1000, out=tmp_path / "run", device="cpu", eval_episodes=1
+    )
+    export(trained, tmp_path / "policy.h")
+    board = Path(__file__).with_name("cortex_m4")
+    target = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-Os"]
+    linking = [
+        "-nostartfiles",
+        "--specs=nano.specs",
+        "-Wl,--gc-sections",
+        "-T",
+        board / "memory.ld",
+    ]
+    output_of("arm-none-eabi-gcc", *target, *linking, "-I.", board / "start.c", "-lm", cwd=tmp_path)
+    text, data, zeroed = map(int, output_of("arm-none-eabi-size", tmp_path / "a.out").split()[6:9])
+    print(f"Flash: {text + data} bytes. RAM: {data + zeroed} bytes")
+    assert text + data < 8000
+    assert "malloc" not in output_of("arm-none-eabi-nm", tmp_path / "a.out")
+    machine = ["-M", "mps2-an386", "-display", "none", "-nic", "none", "-semihosting"]
+    output_of("qemu-system-arm", *machine, "-kernel", tmp_path / "a.out")
