@@ -24,6 +24,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "policy_delay": 10,
         "target_update": "every_update",
         "learning_starts": 60,
+        # On raw Pendulum observations, so small an actor got stuck on 2 of 10 seeds.
+        "normalize_observations": True,
     },
     "compact": {
         "actor_hidden": (256, 128),
