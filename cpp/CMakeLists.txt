@@ -86,6 +86,16 @@ set_target_properties(td3 PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF VERSION ${
 target_compile_options(td3 PRIVATE -fno-lto)
 target_link_libraries(td3 PRIVATE -pthread)
 
+# The loader's files are compiled in groups: each alone spends its time on the same templates.
+set_target_properties(td3 PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+get_target_property(sources td3 SOURCES)
+foreach(source IN LISTS sources)
+  if(source MATCHES "^src/(plan/operators|plan|onnx)/")
+    string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endif()
+endforeach()
+
 # What a step runs is optimised whatever the build type; the rest is kept small.
 if(NOT TD3_SANITIZE)
   target_compile_options(td3 PRIVATE -O1)
