@@ -30,7 +30,7 @@ int main(int count, char** arguments) {
     float torque;
     const td3_status status = td3_runner_step(runner, observation, 3, &torque, 1, 0);
     if (status.latched) return fail(td3_fault_name(status.fault));
-    speed += (15 * sin(angle) + 3 * torque) * period;
+    speed += (15 * sin(angle) + 3.0 * torque) * period;
     angle += speed * period;
   }
 

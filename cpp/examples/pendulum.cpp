@@ -35,7 +35,7 @@ int main(int count, char** arguments) try {
     const std::array observation{float(std::cos(angle)), float(std::sin(angle)), float(speed)};
     const td3::Status status = runner.step(observation, torque);
     if (status.latched) throw td3::Error(td3::to_string(status.fault));
-    speed += (15 * std::sin(angle) + 3 * torque[0]) * period;
+    speed += (15 * std::sin(angle) + 3.0 * torque[0]) * period;
     angle += speed * period;
   }
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <fstream>
 #include <limits>
@@ -83,7 +84,13 @@ td3::RunnerOptions with_everything() {
 /// Good steps, held faults, latches, resets, and a swap.
 Outcome step_many_times(const td3::Policy& policy) {
   constexpr int steps = 100'000;
-  td3::Runner runner(policy, with_everything());
+  td3::RunnerOptions options = with_everything();
+  if (watched([] { return std::chrono::steady_clock::now().time_since_epoch().count() > 0; }) !=
+      clean) {
+    MESSAGE("without the recorder: on this kernel, reading the clock is a system call");
+    options.record_steps = 0;
+  }
+  td3::Runner runner(policy, options);
   runner.swap(policy);
   test::Floats observation(policy.observation_size()), action(policy.action_size());
   return watched([&] {
@@ -137,8 +144,11 @@ TEST_CASE("ten million steps leave memory flat") {
   td3::Runner runner(test::amplifier(), with_everything());
   test::Floats observation(3, 1), action(3);
   const long before = (resident_pages(), resident_pages());
+  heap_calls = 0;
   for (int step = 0; step < 10'000'000; ++step) (void)runner.step(observation, action);
-  CHECK(resident_pages() <= before);
+  const std::size_t calls = heap_calls;
+  CHECK(calls == 0);
+  CHECK(resident_pages() <= before + 512);  // the kernel may merge pages into a huge one
   CHECK(runner.counters().evaluations == 10'000'000);
 }
 

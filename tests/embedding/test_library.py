@@ -1,5 +1,6 @@
 """The C and C++ library, found and built as a controller's project would."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import output_of, td3
 
-from td3_serve import read_recording
+from td3_serve import Runner, read_recording
 from td3_train import export, train
 
 ROOT = Path(__file__).parents[2]
@@ -49,12 +50,24 @@ def cmake_dir():
     return Path(td3("--cmake-dir").stdout.strip())
 
 
+def balances(policy):
+    """Unpaced, so that training can stop once the examples have a policy that works."""
+    runner, angle, speed = Runner(policy, control_period=0.001, max_change=0.5), 3.0, 0.0
+    for _ in range(6000):
+        (torque,) = runner.step([math.cos(angle), math.sin(angle), speed]).tolist()
+        speed += (15 * math.sin(angle) + 3 * torque) * 0.001
+        angle += speed * 0.001
+    return math.cos(angle) > 0.95 and abs(speed) < 0.1
+
+
 def test_the_three_examples_balance_the_pendulum(tmp_path, cmake_dir):
+    policy = tmp_path / "policy.onnx"
+
     def go_on(progress):
-        return progress.evaluation is None or progress.evaluation.mean_return < -180
+        return progress.evaluation is None or not balances(export(progress.agent, policy))
 
     small = {"actor_hidden": [64, 64], "critic_hidden": [64, 64], "gamma": 0.98, "eval_every": 2000}
-    trained = train(
+    train(
         "Pendulum-v1",
         "compact",
         steps=60_000,
@@ -63,7 +76,6 @@ def test_the_three_examples_balance_the_pendulum(tmp_path, cmake_dir):
         device="cpu",
         **small,
     )
-    policy = export(trained, tmp_path / "policy.onnx")
     flags = [
         f"-DCMAKE_{language}_FLAGS=-Wall -Wextra -pedantic -Werror" for language in ("C", "CXX")
     ]
