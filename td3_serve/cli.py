@@ -12,7 +12,7 @@ import typer
 
 from td3_serve import cmake_dir
 from td3_serve.address import DEFAULT_URL
-from td3_serve.errors import Td3Error, printable
+from td3_serve.errors import Td3Error, printable_lines
 from td3_serve.policy import Policy
 
 app = typer.Typer(
@@ -166,7 +166,7 @@ def serve(
 
 
 def _tell(kind: str, message: str) -> None:
-    print(f"{kind}:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+    print(f"{kind}:", printable_lines(message), file=sys.stderr)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

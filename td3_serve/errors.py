@@ -69,3 +69,8 @@ def listing(names: Iterable[str], most: int = 8) -> str:
 def printable(text: str) -> str:
     """With control characters spelt out, so that a name cannot steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def printable_lines(text: str) -> str:
+    """Like `printable`, but line breaks stay."""
+    return "\n".join(map(printable, text.splitlines()))

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from rich import progress as rich
 from rich.console import Console
 
-from td3_serve.errors import printable
+from td3_serve.errors import printable_lines
 
 
 def say(message: str) -> None:
-    print("\n".join(map(printable, message.splitlines())), file=sys.stderr, flush=True)
+    print(printable_lines(message), file=sys.stderr, flush=True)
 
 
 class Reporter:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from td3_serve import _core, recording
 from td3_serve._core import Fault
 from td3_serve.errors import UsageError
+from td3_serve.frame import checksum_number
 from td3_serve.observation import Floats, as_floats
 from td3_serve.replay.arrays import open_arrays
 from td3_serve.replay.columns import count_known, match
@@ -92,15 +93,14 @@ class RecordingSource:
         self.findings: list[Finding] = []
 
     def __iter__(self) -> Iterator[Steps]:
-        checksum = int(self._contract.checksum.partition(":")[2], 16)
-        rows = count = foreign = 0
-        span: list[int] = []
+        checksum = checksum_number(self._contract.checksum)
+        rows = count = foreign = first = last = 0
         faults: dict[int, list[int]] = {}  # the first row and step, and how many
         for records in self._header.pieces(self._file):
-            span, count = (
-                [*(span or [int(records["step"][0])])[:1], int(records["step"][-1])],
-                count + len(records),
-            )
+            if not count:
+                first = int(records["step"][0])
+            last = int(records["step"][-1])
+            count += len(records)
             records = records[records["due"] | (records["fault"] != 0)]
             for fault in np.unique(records["fault"][records["fault"] != 0]):
                 where = np.flatnonzero(records["fault"] == fault)
@@ -127,7 +127,7 @@ class RecordingSource:
                     "runner", "fault", f"{name} in {steps:,} steps, first in step {step:,}", row
                 )
             )
-        if span and (dropped := span[1] - span[0] + 1 - count):
+        if count and (dropped := last - first + 1 - count):
             self.findings.append(Finding("recording", "dropped", f"{dropped:,} steps are missing"))
         if foreign:
             self.findings.append(

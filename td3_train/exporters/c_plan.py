@@ -44,13 +44,13 @@ class Tables:
         self.bytes = 0
         self._names: dict[bytes, str] = {}
 
-    def declare(self, name: str, kind: str, items: Sequence[str], item_bytes: int = 4) -> str:
+    def declare(self, name: str, kind: str, items: Sequence[str]) -> str:
         rows = (", ".join(items[i : i + 6]) for i in range(0, len(items), 6))
         body = "".join(f"  {row},\n" for row in rows)
         self.declarations.append(
             f"static {kind} @_{name}[{len(items)}] TD3_MAYBE_UNUSED = {{\n{body}}};"
         )
-        self.bytes += len(items) * item_bytes
+        self.bytes += len(items) * 4  # also a pointer's size on a microcontroller
         return f"@_{name}"
 
     def floats(self, values: Any, name: str | None = None) -> str:

@@ -29,6 +29,10 @@ _ACTIVATION_NODES = {
 ACTIVATIONS = (*_ACTIVATION_NODES, "silu", "gelu", "mish")
 
 
+def ir_version_for(opset: onnx.OperatorSetIdProto) -> int:
+    return max(IR_VERSION, helper.find_min_ir_version_for([opset], ignore_unknown=True))
+
+
 def is_batched(model: onnx.ModelProto) -> bool:
     return not model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
 
@@ -112,7 +116,6 @@ class GraphBuilder:
             self.nodes, "policy", inputs, outputs, self.constants, sparse_initializer=self._sparse
         )
         opsets = [helper.make_opsetid(*each) for each in self._opsets.items()]
-        version = max(IR_VERSION, helper.find_min_ir_version_for(opsets[:1], ignore_unknown=True))
         return helper.make_model(
-            graph, producer_name="td3", ir_version=version, opset_imports=opsets
+            graph, producer_name="td3", ir_version=ir_version_for(opsets[0]), opset_imports=opsets
         )

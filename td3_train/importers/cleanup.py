@@ -13,7 +13,7 @@ from td3_serve import _core
 from td3_serve.backends.onnx_runtime import open_session
 from td3_serve.errors import PolicyError
 from td3_train.exporters import walk
-from td3_train.exporters.graph import IR_VERSION, OPSET
+from td3_train.exporters.graph import OPSET, ir_version_for
 from td3_train.importers.ports import probe_feed, read_inputs
 
 FLOAT_TYPES = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
@@ -48,8 +48,7 @@ def runnable(model: onnx.ModelProto) -> onnx.ModelProto:
     sorting = onnx_ir.from_proto(model)
     sorting.graph.sort()
     result = onnx_ir.to_proto(sorting)
-    opsets = [helper.make_opsetid("", _opset(model))]
-    result.ir_version = max(IR_VERSION, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
+    result.ir_version = ir_version_for(helper.make_opsetid("", _opset(model)))
     stored = {tensor.name for tensor in result.graph.initializer}
     inputs = [port for port in result.graph.input if port.name not in stored]
     del result.graph.input[:], result.graph.value_info[:]
