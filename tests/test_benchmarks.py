@@ -74,6 +74,18 @@ def test_the_gain_is_a_geometric_mean_at_equal_steps_without_the_held_out_env():
     ]
 
 
+def test_a_trial_is_judged_on_its_own_seeds_and_only_when_it_is_complete():
+    gains = {"HalfCheetah-v5": 1, "Hopper-v5": 2, "Walker2d-v5": 4}
+    curves = {Run("td3", env, 0): [100] * 10 + [999] * 20 for env in gains}
+    for seed, share in {0: 999, 3: 50, 4: 100, 5: 150}.items():
+        for env, gain in gains.items():
+            curves[Run("td3+norm+3step+inputs", env, seed)] = [0] * 9 + [share * gain]
+    assert report.trials_table(curves).splitlines()[2:] == [
+        "| `td3+norm+3step+inputs` | 3 to 5 | 50, 100, 150 | 100, 200, 300 | 200, 400, 600 "
+        "| 2.00 | 0.67 |"
+    ]
+
+
 def test_the_scores_page_says_what_the_record_holds():
     record = Path(__file__).parents[1] / "docs" / "scores.csv"
     page = record.with_suffix(".md").read_text()

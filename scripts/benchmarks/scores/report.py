@@ -8,19 +8,20 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from benchmarks._shared import save_chart
-from benchmarks.scores.curves import EVAL_EVERY, Curves
+from benchmarks.scores.curves import EVAL_EVERY, Curves, Run
 from benchmarks.scores.published import AUTHORS, OTHERS
-from benchmarks.scores.runs import EARLY, HELD_OUT_ENV, SEEDS, TUNING_ENVS, VARIED
+from benchmarks.scores.runs import EARLY, HELD_OUT_ENV, SEEDS, TRIALS, TUNING_ENVS, VARIED
 
 # A run of the selection is judged by its last three evaluations, and none counts below this.
 _JUDGED, _FLOOR = 3, 100
+_GAINS = f"At {EARLY:,} steps | Over the last {_JUDGED} evaluations"
 
 
 def _by_preset(curves: Curves) -> dict[tuple[str, str], NDArray[np.float64]]:
     """By env and preset: a row for each seed."""
     grouped = defaultdict(list)
     for run, curve in sorted(curves.items()):
-        if run.seed in SEEDS:
+        if run.seed in SEEDS and "+" not in run.variant:
             grouped[run.env, run.variant].append(curve)
     return {key: np.array(grouped[key]) for key in sorted(grouped)}
 
@@ -45,24 +46,45 @@ def returns_table(curves: Curves) -> str:
     return "\n".join(lines)
 
 
+def _gains(rows: NDArray[np.float64], plain: NDArray[np.float64]) -> NDArray[np.float64]:
+    """One mean return over the other: at the early mark, and over the evaluations up to it."""
+    last = EARLY // EVAL_EVERY
+    spans = (slice(last - n, last) for n in (1, _JUDGED))
+    return np.array([rows[:, span].mean() / plain[:, span].mean() for span in spans])
+
+
 def gain_table(curves: Curves) -> str:
     """`strong`'s mean return over `td3`'s."""
-    grouped, last = _by_preset(curves), EARLY // EVAL_EVERY
-
-    def gains(env: str) -> NDArray[np.float64]:
-        strong, plain = (grouped[env, preset][:, :last] for preset in ("strong", "td3"))
-        return np.array([strong[:, -n:].mean() / plain[:, -n:].mean() for n in (1, _JUDGED)])
-
-    def has_both(env: str) -> bool:
-        return (env, "strong") in grouped and (env, "td3") in grouped
-
-    rows = {env: gains(env) for env in TUNING_ENVS if has_both(env)}
+    grouped = _by_preset(curves)
+    gains = {
+        env: _gains(rows, grouped[env, "td3"])
+        for (env, preset), rows in grouped.items()
+        if preset == "strong" and (env, "td3") in grouped
+    }
+    rows = {env: gains[env] for env in TUNING_ENVS if env in gains}
     if len(rows) == len(TUNING_ENVS):
         rows["Their geometric mean"] = np.exp(np.log(list(rows.values())).mean(0))
-    if has_both(HELD_OUT_ENV):
-        rows[f"{HELD_OUT_ENV}, held out"] = gains(HELD_OUT_ENV)
-    head = f"| Env | At {EARLY:,} steps | Over the last {_JUDGED} evaluations |\n|---|---|---|"
+    if HELD_OUT_ENV in gains:
+        rows[f"{HELD_OUT_ENV}, held out"] = gains[HELD_OUT_ENV]
+    head = f"| Env | {_GAINS} |\n|---|---|---|"
     return "\n".join([head, *(f"| {name} | {a:.2f} | {b:.2f} |" for name, (a, b) in rows.items())])
+
+
+def trials_table(curves: Curves) -> str:
+    """Each complete trial's returns by seed, and the geometric mean of its gains over `td3`."""
+    grouped = _by_preset(curves)
+    lines = [f"| Variant | Seeds | {' | '.join(TUNING_ENVS)} | {_GAINS} |", "|---" * 7 + "|"]
+    for variant, seeds in TRIALS:
+        try:
+            by_env = [np.array([curves[Run(variant, e, s)] for s in seeds]) for e in TUNING_ENVS]
+            plain = [grouped[env, "td3"] for env in TUNING_ENVS]
+        except KeyError:
+            continue
+        returns = (", ".join(f"{value:.0f}" for value in rows[:, -1]) for rows in by_env)
+        gains = np.exp(np.log(list(map(_gains, by_env, plain))).mean(0))
+        cells = f"`{variant}`", f"{seeds[0]} to {seeds[-1]}", *returns, *map("{:.2f}".format, gains)
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def effects_table(curves: Curves, seeds: range) -> str:
@@ -92,7 +114,7 @@ def effects_table(curves: Curves, seeds: range) -> str:
 
 def tables(curves: Curves) -> list[str]:
     rounds = (effects_table(curves, seeds) for seeds in VARIED)
-    return [returns_table(curves), gain_table(curves), *rounds]
+    return [returns_table(curves), gain_table(curves), *rounds, trials_table(curves)]
 
 
 def draw(curves: Curves, path: Path) -> None:

@@ -25,6 +25,7 @@ PARTS: dict[str, dict[str, Any]] = {
     "rate": {"critic_lr": 1e-3},
     "tau": {"tau": 0.02},
     "noise": {"exploration_noise": 0.3},
+    "inputs": {"normalize_observations": True},
 }
 # The rounds in which `strong` was chosen, by their seeds, with the parts that each varied. Three of
 # the first's have no setting, so its runs are only in the record.
@@ -33,6 +34,12 @@ VARIED = {
     FIRST_ROUND: ("norm", "3step", "priority", "clip", "scale", "quantiles"),
     SECOND_ROUND: ("scale", "elu", "rate", "tau", "noise"),
 }
+# Variants that were then run whole, with their seeds. A good result was tried again on other seeds.
+TRIALS = (
+    ("td3+norm+3step+elu+noise", SEEDS),
+    ("td3+norm+3step+inputs", SEEDS),
+    ("td3+norm+3step+inputs", (3, 4, 5)),
+)
 
 
 def _second_round() -> Iterator[Run]:
@@ -47,6 +54,11 @@ def _second_round() -> Iterator[Run]:
             yield Run("+".join(["td3+norm+3step", *parts]), env, seed)
 
 
+def _trials() -> Iterator[Run]:
+    for variant, seeds in TRIALS:
+        yield from starmap(Run, product([variant], TUNING_ENVS, seeds))
+
+
 def _runs(presets: Sequence[str], envs: Sequence[str], steps: int) -> dict[Run, int]:
     return dict.fromkeys(starmap(Run, product(presets, envs, SEEDS)), steps)
 
@@ -57,8 +69,7 @@ STUDIES = {
     "oparl": _runs(["oparl"], ["HalfCheetah-v5"], EARLY),
     "strong": _runs(["strong"], TUNING_ENVS, EARLY),
     "ant": _runs(["td3", "strong"], [HELD_OUT_ENV], EARLY),
-    "selection": dict.fromkeys(_second_round(), EARLY)
-    | _runs(["td3+norm+3step+elu+noise"], TUNING_ENVS, EARLY),
+    "selection": dict.fromkeys([*_second_round(), *_trials()], EARLY),
 }
 
 
