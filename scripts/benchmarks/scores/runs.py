@@ -68,7 +68,7 @@ STUDIES = {
     "td3": _runs(["td3"], TUNING_ENVS, 300_000),
     "oparl": _runs(["oparl"], ["HalfCheetah-v5"], EARLY),
     "strong": _runs(["strong"], TUNING_ENVS, EARLY),
-    "ant": _runs(["td3", "strong"], [HELD_OUT_ENV], EARLY),
+    "ant": _runs(["td3", "strong", "td3+norm+3step+inputs"], [HELD_OUT_ENV], EARLY),
     "selection": dict.fromkeys([*_second_round(), *_trials()], EARLY),
 }
 
