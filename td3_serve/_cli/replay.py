@@ -1,0 +1,51 @@
+"""`td3 replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import td3_serve
+from td3_serve._cli.app import (
+    BackendOption,
+    Float16Option,
+    JsonOption,
+    PolicyArgument,
+    app,
+    print_json,
+)
+
+
+@app.command()
+def replay(
+    path: PolicyArgument,
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="CSV, NPY, NPZ or a recording.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="ACTIONS.csv", help="Write the actions."),
+    ] = None,
+    reference: Annotated[
+        Path | None, typer.Option(metavar="LOG", help="A known-good log to take ranges from.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="For logged actions. Default: 1% of their scale.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help=".png, .svg or .pdf")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any finding.")] = False,
+    backend: BackendOption = "auto",
+    float16: Float16Option = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run logged observations, and name the elements that look wrong.
+
+    \b
+    Example: td3 replay policy.onnx robot.csv -o actions.csv
+    """
+    from td3_serve._display import show_replay
+    from td3_serve._replay import replay
+
+    policy = td3_serve.Policy(path, backend, float16_tolerance=float16)
+    report = replay(policy, log, output=output, reference=reference, tolerance=tolerance, plot=plot)
+    (print_json if as_json else show_replay)(report)
+    if strict and report["findings"]:
+        raise typer.Exit(1)

@@ -1,0 +1,34 @@
+"""`td3 export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from td3_serve._cli.app import (
+    app,
+)
+from td3_train._cli.options import ActorOption, CheckpointOption, Source
+
+
+@app.command()
+def export(
+    source: Source,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help=".onnx, .pt or .h")
+    ],
+    checkpoint: CheckpointOption = None,
+    actor: ActorOption = "main",
+    static: Annotated[bool, typer.Option("--static", help="Fix the batch at 1.")] = False,
+    prefix: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a header's symbols. Default: its stem.")
+    ] = None,
+) -> None:
+    """Write a policy file: ONNX, TorchScript, or a C header.
+
+    \b
+    Example: td3 export runs/pendulum -o policy.onnx
+    """
+    from td3_train._exporters import export
+
+    print(export(source, output, checkpoint=checkpoint, actor=actor, static=static, prefix=prefix))
