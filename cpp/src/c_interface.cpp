@@ -121,6 +121,14 @@ const char* name_at(const std::vector<std::string>& names, std::size_t index) {
   return index < names.size() ? names[index].c_str() : nullptr;
 }
 
+template <class Number>
+td3_status step(td3_runner* runner, td3::Span<const Number> observation, td3::Span<Number> action,
+                double age_seconds) noexcept {
+  if (!runner) return {TD3_FAULT_WRONG_SIZE, 0, 0, -1};
+  const td3::Status status = runner->step(observation, action, age_seconds);
+  return {static_cast<int32_t>(status.fault), status.latched, status.warnings, status.element};
+}
+
 // Programs that are already built return these into room of their own.
 static_assert(sizeof(td3_status) == 16 && sizeof(td3_counters) == 72 && sizeof(td3_jitter) == 40);
 static_assert(TD3_FAULT_BACKEND_FAILED == static_cast<int>(td3::Fault::backend_failed));
@@ -183,10 +191,13 @@ void td3_runner_free(td3_runner* runner) { delete runner; }
 
 td3_status td3_runner_step(td3_runner* runner, const float* observation, size_t observation_size,
                            float* action, size_t action_size, double age_seconds) {
-  if (!runner) return {TD3_FAULT_WRONG_SIZE, 0, 0, -1};
-  const td3::Status status =
-      runner->step({observation, observation_size}, {action, action_size}, age_seconds);
-  return {static_cast<int32_t>(status.fault), status.latched, status.warnings, status.element};
+  return step<float>(runner, {observation, observation_size}, {action, action_size}, age_seconds);
+}
+
+td3_status td3_runner_step_doubles(td3_runner* runner, const double* observation,
+                                   size_t observation_size, double* action, size_t action_size,
+                                   double age_seconds) {
+  return step<double>(runner, {observation, observation_size}, {action, action_size}, age_seconds);
 }
 
 int td3_runner_reset(td3_runner* runner, const float* pose, size_t size) {

@@ -15,9 +15,9 @@ function(td3_add_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-td3_add_test(unit_tests batch_test.cpp c_interface_test.cpp contract_test.cpp guard_test.cpp helpers_test.cpp
-  joiner_test.cpp kernels_test.cpp onnxruntime_test.cpp options_test.cpp reader_test.cpp recording_test.cpp
-  serving_test.cpp swap_test.cpp)
+td3_add_test(unit_tests batch_test.cpp c_interface_test.cpp contract_test.cpp doubles_test.cpp
+  guard_test.cpp helpers_test.cpp joiner_test.cpp kernels_test.cpp onnxruntime_test.cpp
+  options_test.cpp reader_test.cpp recording_test.cpp serving_test.cpp swap_test.cpp)
 target_link_libraries(unit_tests PRIVATE td3_serving td3::cuda)
 target_compile_definitions(unit_tests PRIVATE TD3_ONNXRUNTIME=$<BOOL:${TD3_ONNXRUNTIME}>)
 if(TD3_SANITIZE)

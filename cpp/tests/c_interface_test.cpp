@@ -133,3 +133,19 @@ TEST_CASE("C takes the first version's options, and refuses what only a newer on
   CHECK((!td3_policy_load_with("unused", 2) && last_error_has("no such flag")));
   td3_policy_free(policy);
 }
+
+TEST_CASE("C takes doubles") {
+  td3_policy* policy = load();
+  td3_runner* runner = td3_runner_create(policy, nullptr);
+  double observation[] = {1, 1}, action[2] = {};
+  CHECK(td3_runner_step_doubles(runner, observation, 2, action, 2, 0).fault == TD3_FAULT_NONE);
+  CHECK((action[0] == 2 && action[1] == 2));
+  observation[1] = 1e39;
+  CHECK(td3_runner_step_doubles(runner, observation, 2, action, 2, 0).fault ==
+        TD3_FAULT_NON_FINITE_OBSERVATION);
+  CHECK(td3_runner_step_doubles(runner, nullptr, 2, action, 2, 0).fault == TD3_FAULT_WRONG_SIZE);
+  CHECK(td3_runner_step_doubles(runner, observation, 2, nullptr, 2, 0).fault ==
+        TD3_FAULT_WRONG_SIZE);
+  td3_runner_free(runner);
+  td3_policy_free(policy);
+}

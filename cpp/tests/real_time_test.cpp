@@ -81,7 +81,7 @@ td3::RunnerOptions with_everything() {
   return options;
 }
 
-/// Good steps, held faults, latches, resets, and a swap.
+/// Good steps of floats and of doubles, held faults, latches, resets, and a swap.
 Outcome step_many_times(const td3::Policy& policy) {
   constexpr int steps = 100'000;
   td3::RunnerOptions options = with_everything();
@@ -93,11 +93,14 @@ Outcome step_many_times(const td3::Policy& policy) {
   td3::Runner runner(policy, options);
   runner.swap(policy);
   test::Floats observation(policy.observation_size()), action(policy.action_size());
+  std::vector<double> doubles(observation.size()), wide_action(action.size());
   return watched([&] {
     int good = 0;
     for (int step = 0; step < steps; ++step) {
       observation[0] = step % 100 >= 90 ? std::numeric_limits<float>::quiet_NaN() : 0.5f;
-      good += runner.step(observation, action).ok();
+      doubles[0] = step % 100 >= 90 ? 1e39 : 0.5;
+      good +=
+          (step % 2 ? runner.step(doubles, wide_action) : runner.step(observation, action)).ok();
       if (step % 100 == 99) runner.reset();
     }
     return good == steps / 10 * 9 && runner.counters().swaps == 1;

@@ -81,6 +81,18 @@ class Runner {
   /// finite and within bounds afterwards, unless its own size is wrong: then it is left untouched.
   [[nodiscard]] Status step(Span<const float> observation, Span<float> action,
                             double age_seconds = 0.0) noexcept;
+  /// The same for doubles, which are rounded to float. One beyond float's range counts as infinite,
+  /// and so is a fault. As templates, these leave a call that fits both types to the one above.
+  template <class = void>
+  [[nodiscard]] Status step(Span<const double> observation, Span<float> action,
+                            double age_seconds = 0.0) noexcept {
+    return step(narrowed_observation(observation), action, age_seconds);
+  }
+  template <class = void>
+  [[nodiscard]] Status step(Span<const double> observation, Span<double> action,
+                            double age_seconds = 0.0) noexcept {
+    return step_doubles(observation, action, age_seconds);
+  }
 
   /// Real-time. Clears the policy's memory, the held action and the latch. The change limit and the
   /// blend then start from the safe action.
@@ -88,6 +100,10 @@ class Runner {
   /// The same, starting from the robot's present pose. Returns false, and changes nothing, unless
   /// that is one finite number for each action.
   [[nodiscard]] bool reset(Span<const float> pose) noexcept;
+  template <class = void>
+  [[nodiscard]] bool reset(Span<const double> pose) noexcept {
+    return reset(narrowed_pose(pose));
+  }
 
   /// Any thread, and not real-time. `policy` takes over before the next step, with empty memory.
   /// Throws td3::Error, and leaves the old one running, unless its names, sizes and period are the
@@ -118,6 +134,12 @@ class Runner {
   const Policy& policy() const noexcept;
 
  private:
+  /// As floats, in buffers of the runner's. Empty if the size is wrong.
+  Span<const float> narrowed_observation(Span<const double> observation) noexcept;
+  Span<const float> narrowed_pose(Span<const double> pose) noexcept;
+  Status step_doubles(Span<const double> observation, Span<double> action,
+                      double age_seconds) noexcept;
+
   friend class Recorder;
   std::shared_ptr<const detail::Ring> ring() const;
 

@@ -116,6 +116,10 @@ void td3_runner_free(td3_runner* runner);
 /* Real-time. A NULL among the pointers is the fault TD3_FAULT_WRONG_SIZE. */
 td3_status td3_runner_step(td3_runner* runner, const float* observation, size_t observation_size,
                            float* action, size_t action_size, double age_seconds);
+/* The same for doubles. One beyond float's range is TD3_FAULT_NON_FINITE_OBSERVATION. */
+td3_status td3_runner_step_doubles(td3_runner* runner, const double* observation,
+                                   size_t observation_size, double* action, size_t action_size,
+                                   double age_seconds);
 /* Real-time, so it leaves no message. `pose` may be NULL. Returns -1 if it does not fit. */
 int td3_runner_reset(td3_runner* runner, const float* pose, size_t size);
 td3_counters td3_runner_counters(const td3_runner* runner);

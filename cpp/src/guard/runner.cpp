@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "floats.hpp"
@@ -46,6 +47,18 @@ float moved(float from, float change) noexcept {
   return std::abs(double{to} - from) > std::abs(change) ? std::nextafter(to, from) : to;
 }
 
+/// `to`, filled from `from`; or nothing, which the guard takes for a wrong size.
+Span<const float> narrowed(Span<const double> from, std::vector<float>& to) noexcept {
+  if (from.size() != to.size() || !from.data()) return {nullptr, 0};
+  const FloatMode mode;  // the caller's may trap on NaN, or round in another direction
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    // A cast would round what is just past the largest float to that float, a good value.
+    const bool too_large = std::abs(from[i]) > std::numeric_limits<float>::max();
+    to[i] = static_cast<float>(too_large ? from[i] * HUGE_VAL : from[i]);
+  }
+  return to;
+}
+
 }  // namespace
 
 struct Runner::Data {
@@ -55,7 +68,9 @@ struct Runner::Data {
         proposed(policy.action_size()),
         clipped(policy.action_size()),
         output(policy.action_size()),
-        blend_from(policy.action_size()) {
+        blend_from(policy.action_size()),
+        float_observation(policy.observation_size()),
+        float_action(policy.action_size()) {
     handover.offer(policy, interface);
     seat = handover.take();
     extras = seat->extras;
@@ -235,6 +250,8 @@ struct Runner::Data {
   const float* target = clipped.data();
   /// What the caller got last; before any step, the pose.
   std::vector<float> output, blend_from;
+  /// For a caller that has doubles.
+  std::vector<float> float_observation, float_action;
 
   Status status, last_evaluation;
   std::uint64_t faults_in_a_row = 0;
@@ -252,7 +269,8 @@ Runner::Runner(const Policy& policy, const RunnerOptions& options)
   // A rehearsal of a good step and a bad one, so that the first real ones meet no page fault.
   if (policy.is_real_time()) {
     std::vector<float> zeros(policy.observation_size()), action(policy.action_size());
-    (void)step(zeros, action);
+    std::vector<double> wide_zeros(zeros.size()), wide_action(action.size());
+    (void)step(wide_zeros, wide_action);
     (void)step(observation(), action);
     [[maybe_unused]] const volatile float looked_up = std::nextafter(action[0], zeros[0]);
     reset();
@@ -267,6 +285,23 @@ Runner::~Runner() = default;
 Status Runner::step(Span<const float> observation, Span<float> action,
                     double age_seconds) noexcept {
   return data_->step(observation, action, age_seconds);
+}
+
+Span<const float> Runner::narrowed_observation(Span<const double> observation) noexcept {
+  return narrowed(observation, data_->float_observation);
+}
+
+Span<const float> Runner::narrowed_pose(Span<const double> pose) noexcept {
+  return narrowed(pose, data_->float_action);
+}
+
+Status Runner::step_doubles(Span<const double> observation, Span<double> action,
+                            double age_seconds) noexcept {
+  std::vector<float>& floats = data_->float_action;
+  const std::size_t size = action.size() == floats.size() && action.data() ? floats.size() : 0;
+  const Status status = step(narrowed_observation(observation), {floats.data(), size}, age_seconds);
+  std::copy_n(floats.begin(), size, action.begin());
+  return status;
 }
 
 std::pair<const float*, const float*> Runner::upcoming_inputs(Span<const float> observation,
