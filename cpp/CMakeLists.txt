@@ -38,6 +38,7 @@ if(TD3_FUZZ)
 endif()
 
 add_library(td3
+  src/abi.cpp
   src/c_interface.cpp
   src/floats.cpp
   src/guard/runner.cpp

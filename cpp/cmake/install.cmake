@@ -10,6 +10,10 @@ endif()
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/td3)
 
 install(DIRECTORY include/td3 DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+set(abi_header ${CMAKE_CURRENT_BINARY_DIR}/library_abi.hpp)
+install(CODE "set(library [[$<TARGET_FILE:td3>]])\nset(header [[${abi_header}]])")
+install(SCRIPT cmake/library_abi.cmake)
+install(FILES ${abi_header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/td3)
 install(TARGETS td3 td3_cuda EXPORT td3Targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
   ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(EXPORT td3Targets NAMESPACE td3:: FILE td3Config.cmake DESTINATION ${package_dir})

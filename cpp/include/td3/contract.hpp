@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "td3/abi.hpp"
+
 namespace td3 {
 
 /// The newest policy format that this build reads.

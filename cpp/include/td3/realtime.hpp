@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "td3/abi.hpp"
 #include "td3/error.hpp"
 
 namespace td3 {
