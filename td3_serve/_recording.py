@@ -17,6 +17,7 @@ from td3_serve._errors import UsageError
 MAGIC = b"TD3REC\r\n"
 _VERSION = 1
 _HEADER = struct.Struct("<8s6IQdq")
+_STEPS = struct.Struct("<2Q")
 _FLAGS = ("latched", "due", "evaluated", "reset", "swapped")
 _CHECK_START = 0x54443352
 _PIECE_BYTES = 1 << 20
@@ -24,16 +25,15 @@ _PIECE_BYTES = 1 << 20
 Records = NDArray[np.void]
 
 
-def _names(data: bytes) -> Iterator[list[str] | None]:
-    at = 0
-    for _ in range(2):
-        (count,), names = struct.unpack_from("<I", data, at), []
-        at += 4
-        for _ in range(count):
-            (size,) = struct.unpack_from("<I", data, at)
-            names.append(data[at + 4 : at + 4 + size].decode())
-            at += 4 + size
-        yield names or None
+def _names(data: bytes, at: int) -> tuple[list[str] | None, int]:
+    """One list, and where it ends."""
+    (count,), names = struct.unpack_from("<I", data, at), []
+    at += 4
+    for _ in range(count):
+        (size,) = struct.unpack_from("<I", data, at)
+        names.append(data[at + 4 : at + 4 + size].decode())
+        at += 4 + size
+    return names or None, at
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Header:
     steps_per_period: int
     # Added to `time_ns`, it gives nanoseconds since 1970.
     epoch_ns: int
+    # Those that the file should hold. None if it does not say.
+    steps: range | None
 
 
 def read_header(file: IO[bytes]) -> Header:
@@ -65,10 +67,14 @@ def read_header(file: IO[bytes]) -> Header:
         _, _, inputs, state, outputs, ratio, length, checksum, period, epoch = _HEADER.unpack(data)
         if max(inputs, state, outputs) > _core.max_elements or length > _core.max_file_bytes:
             raise struct.error
-        names = file.read(length)
-        observations, actions = _names(names)
+        rest = file.read(length)
+        observations, at = _names(rest, 0)
+        actions, at = _names(rest, at)
+        steps = range(*_STEPS.unpack_from(rest, at)) if at < length else None
         counts = len(observations or [0] * inputs), len(actions or [0] * outputs)
-        if len(names) < length or counts != (inputs, outputs):
+        if len(rest) < length or counts != (inputs, outputs):
+            raise struct.error
+        if steps is not None and not steps.start <= steps.stop < 1 << 63:
             raise struct.error
     except (struct.error, UnicodeDecodeError):
         raise UsageError("its header is cut off or damaged") from None
@@ -82,6 +88,7 @@ def read_header(file: IO[bytes]) -> Header:
         period=period or None,
         steps_per_period=ratio,
         epoch_ns=epoch,
+        steps=steps,
     )
 
 
@@ -122,6 +129,36 @@ def read_pieces(file: IO[bytes], header: Header) -> Iterator[Records]:
         warnings.warn(f"left out records that are cut off or damaged: {lost}", stacklevel=3)
 
 
+class Gaps:
+    """Finds the steps that a recording lacks, from the step numbers of one piece after another."""
+
+    def __init__(self, header: Header) -> None:
+        self._expected = header.steps
+        self._next = None if header.steps is None else header.steps.start
+        self._found: list[range] = []
+
+    def add(self, steps: NDArray[np.uint64]) -> None:
+        if not len(steps):
+            return
+        if self._next is not None and self._next < int(steps[0]):
+            self._found.append(range(self._next, int(steps[0])))
+        for i in np.flatnonzero(steps[1:] > steps[:-1] + 1):
+            self._found.append(range(int(steps[i]) + 1, int(steps[i + 1])))
+        self._next = int(steps[-1]) + 1
+
+    def found(self) -> list[range]:
+        if self._expected is None or self._next is None or self._next >= self._expected.stop:
+            return list(self._found)
+        return [*self._found, range(self._next, self._expected.stop)]
+
+
+def describe_gaps(gaps: list[range]) -> str:
+    total = sum(map(len, gaps))
+    shown = [f"{gap[0]} to {gap[-1]}" if len(gap) > 1 else str(gap[0]) for gap in gaps[:4]]
+    more = f" and {len(gaps) - len(shown):,} more gaps" if len(gaps) > len(shown) else ""
+    return f"{total:,} {'step is' if total == 1 else 'steps are'} missing: {', '.join(shown)}{more}"
+
+
 @dataclass(frozen=True)
 class Recording:
     """`recording["observation"]` is an array with a row for each step, and so are the others."""
@@ -136,18 +173,30 @@ class Recording:
         return len(self.records)
 
     @property
+    def gaps(self) -> list[range]:
+        """The numbers of the steps that are missing: at the start, in between or at the end."""
+        gaps = Gaps(self.header)
+        gaps.add(self["step"])
+        return gaps.found()
+
+    @property
     def dropped(self) -> int:
-        """Steps that are missing between the first and the last."""
-        steps = self["step"]
-        return int(steps[-1] - steps[0]) + 1 - len(steps) if len(steps) else 0
+        """How many steps are missing."""
+        return sum(map(len, self.gaps))
 
 
 def read_recording(path: str | os.PathLike[str]) -> Recording:
-    """What a `Recorder` or `Runner.dump` wrote. Damaged records are left out, with a warning."""
+    """What a `Recorder` or `Runner.dump` wrote. It warns of damaged records and missing steps."""
     with Path(path).open("rb") as file:
         try:
             header = read_header(file)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
-        pieces = [_blank_records(header, 0), *read_pieces(file, header)]
-    return Recording(header, np.concatenate(pieces))
+        # It grows in place, where joining the pieces would hold the recording twice.
+        data, gaps = bytearray(), Gaps(header)
+        for records in read_pieces(file, header):
+            data += records.tobytes()
+            gaps.add(records["step"])
+    if found := gaps.found():
+        warnings.warn(f"{path}: {describe_gaps(found)}", stacklevel=2)
+    return Recording(header, np.frombuffer(data, _blank_records(header, 0).dtype))

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, NoReturn, Unpack
 
 from td3_serve import _core
 from td3_serve._core import Fault
@@ -120,6 +120,19 @@ class Guarded(_core.Runner):
         """Write the steps that `record_steps` has kept to a new file."""
         with reraised_as(RecordingError):
             self._dump(path)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"a {type(self).__name__} belongs to one control loop, and cannot be pickled or "
+            "copied. Make one in each process: a Policy can be sent there"
+        )
+
+    def _on_lost_recorder(self) -> NoReturn:
+        """Called by `step`, before it does anything."""
+        raise RecordingError(
+            "this runner's Recorder stayed with the process that made it, and would miss the steps "
+            "of this forked one. Make a new Recorder here, or close() that one to go on without"
+        )
 
     def _as_pose(self, pose: Any) -> list[float]:
         """Called by `reset`."""

@@ -30,6 +30,8 @@ struct PythonRunner {
   /// Only a client has one.
   std::shared_ptr<Remote> remote;
   bool stepping = false;
+  /// In a forked process, while the runner has a recorder whose thread stayed with the parent.
+  bool recorder_is_lost = false;
 };
 
 class Stepping {
@@ -57,6 +59,7 @@ float* direct(py::handle object, std::size_t size, int more_flags = 0) {
 /// `converted` keeps a converted observation alive.
 Span<const float> read_observation(py::handle self, PythonRunner& wrapped, py::handle observation,
                                    py::object& converted) {
+  if (wrapped.recorder_is_lost) self.attr("_on_lost_recorder")();
   const std::size_t size = wrapped.runner.observation().size();
   // A masked array is an ndarray too, and its data alone is not what it means.
   const bool plain = Py_TYPE(observation.ptr()) == py::detail::npy_api::get().PyArray_Type_;
@@ -247,6 +250,7 @@ void bind_runner(py::module_& module) {
       .def(
           "_dump", [](const PythonRunner& self, const Path& path) { self.runner.dump(path); },
           Unlocked())
+      .def_readwrite("_recorder_is_lost", &PythonRunner::recorder_is_lost)
       .def("_counters", counters)
       .def("_place",
            [](PythonRunner& self, const std::string& name) {

@@ -1,6 +1,8 @@
 // tests/serve/test_recording.py reads the files in full.
 #include <doctest/doctest.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -26,6 +28,21 @@ void run(td3::Runner& runner, int steps) {
   Floats action(3);
   for (int i = 0; i < steps; ++i) (void)runner.step(Floats(3, 1), action);
 }
+
+/// While it lives, no file grows beyond `room` bytes.
+class FullDisk {
+ public:
+  explicit FullDisk(rlim_t room) {
+    getrlimit(RLIMIT_FSIZE, &before_);
+    std::signal(SIGXFSZ, SIG_IGN);
+    const rlimit small = {room, before_.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &small);
+  }
+  ~FullDisk() { setrlimit(RLIMIT_FSIZE, &before_); }
+
+ private:
+  rlimit before_ = {};
+};
 
 }  // namespace
 
@@ -67,23 +84,62 @@ TEST_CASE("every step is either written or counted as dropped") {
 TEST_CASE("a full disk is reported when the recorder closes, and the steps go on") {
   td3::Runner runner(amplifier(), keeping(1000));
   const ScratchFile file;
-  rlimit before = {};
-  getrlimit(RLIMIT_FSIZE, &before);
-  std::signal(SIGXFSZ, SIG_IGN);
-  const rlimit small = {2000, before.rlim_max};
-  setrlimit(RLIMIT_FSIZE, &small);
   td3::Recorder recorder(runner, file.path);
-  run(runner, 500);
-  std::string failure;
-  try {
-    recorder.close();
-  } catch (const td3::Error& error) {
-    failure = error.what();
+  {
+    const FullDisk full(2000);
+    run(runner, 500);
+    while (recorder.written() + recorder.dropped() < 500) std::this_thread::yield();
   }
-  setrlimit(RLIMIT_FSIZE, &before);
-  CHECK(failure.find("File too large") != std::string::npos);
-  CHECK(recorder.written() < 25);
-  CHECK(recorder.dropped() == 500 - recorder.written());
+  const std::uint64_t before = recorder.written();
+  run(runner, 100);
+  CHECK_THROWS_WITH(recorder.close(), doctest::Contains("File too large"));
+  CHECK(before < 25);
+  CHECK(recorder.written() == before + 100);
+  CHECK(recorder.dropped() == 500 - before);
+}
+
+TEST_CASE("a dump that fails leaves no file, so it can be tried again") {
+  td3::Runner runner(amplifier(), keeping(100));
+  run(runner, 100);
+  const ScratchFile file;
+  for (const rlim_t room : {0u, 30u, 2000u}) {
+    bool threw = false;
+    try {
+      const FullDisk full(room);
+      runner.dump(file.path);
+    } catch (const td3::Error&) {
+      threw = true;
+    }
+    CHECK(threw);
+    CHECK(!std::filesystem::exists(file.path));
+  }
+  runner.dump(file.path);
+  CHECK(std::filesystem::file_size(file.path) > 84 * 100);
+}
+
+TEST_CASE("a forked child is told that it is not recorded, and does not hang") {
+  td3::Runner runner(amplifier(), keeping(100));
+  const ScratchFile file;
+  auto recorder = std::make_unique<td3::Recorder>(runner, file.path);
+  run(runner, 5);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(30);
+    run(runner, 7);
+    try {
+      recorder->close();
+    } catch (const td3::Error&) {
+      recorder.reset();
+      _exit(0);
+    }
+    _exit(1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+  run(runner, 5);
+  recorder->close();
+  CHECK(recorder->written() == 10);
 }
 
 TEST_CASE("the record has the observation, also where the action overwrites it") {

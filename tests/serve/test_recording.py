@@ -112,7 +112,7 @@ def whole(tmp_path, policy_file):
     return tmp_path / "whole"
 
 
-@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.filterwarnings("ignore:left out", "ignore:.*missing")
 def test_a_recording_cut_at_any_byte_reads_up_to_the_cut(whole):
     data, records, cut = whole.read_bytes(), read_recording(whole).records, whole.with_name("cut")
     size = 4 * (11 + 3 + 2 + 1)
@@ -126,11 +126,13 @@ def test_a_recording_cut_at_any_byte_reads_up_to_the_cut(whole):
                     data[length:][: -(length - start) % size]
                 )
                 assert read_recording(cut)["step"].tolist() == records["step"][:count].tolist()
+                assert read_recording(cut).dropped == 5 - count
             elif not tail:
                 with pytest.raises(UsageError, match=r"cut off|no recording"):
                     read_recording(cut)
 
 
+@pytest.mark.filterwarnings("ignore:.*missing")
 def test_a_damaged_record_is_left_out_and_a_newer_format_refused(whole, policy_file):
     data = bytearray(whole.read_bytes())
     data[-80] ^= 1

@@ -1,11 +1,11 @@
 #include "td3/recorder.hpp"
 
 #include <pthread.h>
+#include <unistd.h>
 
-#include <condition_variable>
 #include <mutex>
 #include <system_error>
-#include <utility>
+#include <thread>
 
 #include "recording/file.hpp"
 
@@ -14,6 +14,7 @@ namespace td3 {
 struct Recorder::Data {
   Data(std::shared_ptr<const detail::Ring> ring, const std::filesystem::path& path)
       : file(std::move(ring), path) {
+    file.drain();  // before the ring turns any further
     // A std::thread would inherit a real-time priority, and take 8 MB of what may be locked.
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -21,35 +22,38 @@ struct Recorder::Data {
     pthread_attr_setstacksize(&attributes, 256 << 10);
     const int failure = pthread_create(&thread, &attributes, run, this);
     pthread_attr_destroy(&attributes);
-    if (failure == 0) return;
-    std::remove(path.c_str());
-    throw Error("the recorder's thread cannot start: " + std::generic_category().message(failure) +
-                ". If memory is locked, raise its limit (ulimit -l)");
+    if (failure != 0) {
+      throw Error(
+          "the recorder's thread cannot start: " + std::generic_category().message(failure) +
+          ". If memory is locked, raise its limit (ulimit -l)");
+    }
+    file.keep();
   }
-  ~Data() { stop(); }
+  ~Data() {
+    if (!is_inherited()) stop();
+  }
 
+  /// It sleeps, since a forked child would hang in destroying a condition variable with a waiter.
   static void* run(void* self) noexcept {
     Data& data = *static_cast<Data*>(self);
     for (bool last = false; !last; data.file.drain()) {
-      std::unique_lock lock(data.mutex);
-      last = data.wake.wait_for(lock, std::chrono::milliseconds(10), [&] { return data.stopping; });
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      last = data.stopping;
     }
     return nullptr;
   }
 
   void stop() {
-    {
-      const std::lock_guard lock(mutex);
-      if (std::exchange(stopping, true)) return;
-    }
-    wake.notify_one();
-    pthread_join(thread, nullptr);
+    if (!stopping.exchange(true)) pthread_join(thread, nullptr);
   }
 
+  /// A forked child has no such thread.
+  bool is_inherited() const noexcept { return getpid() != process; }
+
   detail::RecordingFile file;
-  std::mutex mutex;
-  std::condition_variable wake;
-  bool stopping = false;
+  const pid_t process = getpid();
+  std::mutex closing;
+  std::atomic<bool> stopping{false};
   pthread_t thread = {};
 };
 
@@ -60,6 +64,12 @@ Recorder& Recorder::operator=(Recorder&&) noexcept = default;
 Recorder::~Recorder() = default;
 
 void Recorder::close() {
+  if (data_->is_inherited()) {
+    throw Error(
+        "the recorder belongs to the process that made it, and has not recorded the steps of this "
+        "forked one. Make a recorder after the fork");
+  }
+  const std::lock_guard lock(data_->closing);
   data_->stop();
   data_->file.close();
 }

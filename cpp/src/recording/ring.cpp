@@ -70,6 +70,7 @@ Ring::Ring(const Interface& interface, std::uint64_t checksum)
       names += name;
     }
   }
+  names.append(sizeof(StepRange), '\0');
   append(header_, recording_version);
   for (const std::size_t size :
        {observations_, state_, actions_, std::size_t{interface.ratio}, names.size()}) {

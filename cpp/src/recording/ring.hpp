@@ -20,6 +20,11 @@ struct Record {
   const float *proposed, *action;
 };
 
+/// The steps that a file should hold. They end its header.
+struct StepRange {
+  std::uint64_t first = 0, end = 0;
+};
+
 /// One thread adds, and never waits: it overwrites the oldest record. Any number may read, and find
 /// out afterwards whether a record was overwritten under them.
 class Ring {
@@ -39,7 +44,7 @@ class Ring {
   /// Copies a record that has been added. False if it is gone.
   bool read(std::uint64_t number, std::uint32_t* words) const noexcept;
 
-  /// What a file starts with.
+  /// What a file starts with, up to an empty StepRange.
   const std::string& header() const noexcept { return header_; }
 
  private:
