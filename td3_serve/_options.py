@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from td3_serve import _core
 from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._labels import labelled
 from td3_serve._observation import as_floats
 
 Fallback = Literal["raise", "hold", "safe"]
@@ -45,11 +46,14 @@ def _hold_steps(fallback: str, given: object) -> int:
 
 
 def per_action(values: Any, what: str, names: Sequence[str] | None) -> list[float]:
-    """From a number, a sequence, or a mapping from the actions' names."""
-    if isinstance(values, Mapping):
+    """From a number, a sequence, or anything that is labelled with the actions' names."""
+    if (names or isinstance(values, Mapping)) and (found := labelled(values)):
+        values = dict(zip(*found, strict=True))
+        if len(values) < len(found.labels):
+            raise UsageError(f"{what} names an action twice")
         for name in values.keys() - set(names or ()):
             raise UsageError(
-                f"{what}: there is no action {name!r}.{did_you_mean(str(name), names or ())}"
+                f"{what}: there is no action {name!r}.{did_you_mean(name, names or ())}"
             )
         if missing := [name for name in names or () if name not in values]:
             raise UsageError(f"{what} lacks {listing(missing)}")

@@ -3,8 +3,9 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -14,15 +15,21 @@ import numpy as np
 from td3_serve import _backends as backends, _core, _devices as devices
 from td3_serve._errors import FallbackWarning, PolicyError, UsageError, printable
 from td3_serve._files import fingerprint
+from td3_serve._labels import is_plain
 from td3_serve._libraries import require
-from td3_serve._observation import Floats, as_floats
+from td3_serve._observation import Flattener, Floats, as_floats
 
 if TYPE_CHECKING:
     from td3_serve._tensors import Fill
 
 
+# What a process makes of the file's bytes, and another process must make anew.
+_LOADED = ("_loaded", "_batcher", "_fill", "_shortcut", "_flatten")
+
+
 class Policy:
     """An ONNX or TorchScript policy file. It is immutable, and threads may share it.
+    Its pickle holds the file's bytes, and so does not depend on the file.
 
     Loading verifies the checksum and runs the file's check vectors on the chosen back end and
     `device`, which is "cpu", "cuda" or "cuda:N".
@@ -50,35 +57,56 @@ class Policy:
         # What a server needs to load the file again, and to tell when that is due.
         self._absolute_path = self._path.absolute()
         self._fingerprint = fingerprint(self._path)
-        self._reloaded = partial(
-            Policy,
-            self._absolute_path,
-            backend,
-            device,
-            instruction_set=instruction_set,
-            float16_tolerance=float16_tolerance,
-            threads=threads,
-        )
-        try:
-            data = _core.read_file(self._path)
-            self._loaded = backends.load(
-                data, backend, instruction_set, float16_tolerance, self._gpu
-            )
-        except (_core.Error, PolicyError) as error:
-            cause = str(error).replace("td3 import FILE", f"td3 import {self._path}")
-            where = "" if self._gpu is None else f" on {self.device}"
-            raise PolicyError(f"{self._path}{where}: {cause}") from None
-        contract = self.contract
-        self._sizes = contract.observation_size, contract.state_size, contract.action_size
-        self._batcher = _core.Batcher(self._loaded.core, threads or 0)
+        self._choices = backend, instruction_set, threads
+        with self._naming_the_file():
+            self._data = _core.read_file(self._path)
+        self._load()
         if self.fallback_reason:
             warnings.warn(
                 f"{self._path}: running on ONNX Runtime, since {self.fallback_reason}",
                 FallbackWarning,
                 stacklevel=2,
             )
-        if caveat := contract.source.get("warning"):
+        if caveat := self.contract.source.get("warning"):
             warnings.warn(f"{self._path}: {printable(caveat)}", stacklevel=2)
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (_core.Error, PolicyError) as error:
+            cause = str(error).replace("td3 import FILE", f"td3 import {self._path}")
+            where = "" if self._gpu is None else f" on {self.device}"
+            raise PolicyError(f"{self._path}{where}: {cause}") from None
+
+    def _load(self) -> None:
+        backend, instruction_set, threads = self._choices
+        with self._naming_the_file():
+            self._loaded = backends.load(
+                self._data, backend, instruction_set, self._float16_tolerance, self._gpu
+            )
+        contract = self.contract
+        self._sizes = contract.observation_size, contract.state_size, contract.action_size
+        self._batcher = _core.Batcher(self._loaded.core, threads or 0)
+
+    def _reloaded(self) -> "Policy":
+        """What the file holds now, loaded in the same way."""
+        backend, instruction_set, threads = self._choices
+        return Policy(
+            self._absolute_path,
+            backend,
+            self.device,
+            instruction_set=instruction_set,
+            float16_tolerance=self._float16_tolerance,
+            threads=threads,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _LOADED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._load()
 
     @property
     def path(self) -> Path:
@@ -129,13 +157,19 @@ class Policy:
     def __call__(self, batch: Any, state: Any = None) -> Any:
         """Actions (B, M) for observations (B, N); with memory, also the next state (B, S).
 
+        A data frame, or a mapping from terms to (B, size), binds by name.
         A state of zeros starts an episode. A row with a fault gets NaN actions and keeps its state.
         A batch on the policy's GPU gives results there, of its own kind, on the caller's stream.
         """
-        if type(batch) is not np.ndarray and (gpu := devices.gpu_holding(batch)) is not None:
+        if not is_plain(batch):
             try:
-                quick = self._shortcut(batch) if gpu == self._gpu and state is None else None
-                return self._call_on_gpu(batch, state) if quick is None else quick
+                if (gpu := devices.gpu_holding(batch)) is not None:
+                    quick = self._shortcut(batch) if gpu == self._gpu and state is None else None
+                    return self._call_on_gpu(batch, None, state) if quick is None else quick
+                if (terms := self._flatten.terms_of(batch)) is not None:
+                    if any(devices.gpu_holding(value) is not None for _, value in terms):
+                        return self._call_on_gpu(terms[0][1], terms, state)
+                    batch = np.concatenate(self._flatten.columns(terms, as_floats), axis=1)
             except _core.Error as error:
                 raise PolicyError(f"{self._path}: the back end failed: {error}") from None
         _, state_size, action_size = self._sizes
@@ -168,6 +202,11 @@ class Policy:
         return shape
 
     @cached_property
+    def _flatten(self) -> Flattener:
+        contract = self.contract
+        return Flattener(self._sizes[0], contract.observation_names, contract.observation_terms)
+
+    @cached_property
     def _fill(self) -> "Fill":
         require("torch")
         assert self._loaded.make_fill
@@ -182,8 +221,10 @@ class Policy:
 
         return tensors.shortcut(self._loaded.core)
 
-    def _call_on_gpu(self, batch: Any, state: Any) -> Any:
-        for what, array in (("batch", batch), ("state", state)):
+    def _call_on_gpu(self, batch: Any, terms: list[tuple[str, Any]] | None, state: Any) -> Any:
+        """With `terms`, `batch` is one of them, whose library and stream stand for all."""
+        parts = [(f"observation {name!r}", value) for name, value in terms or ()]
+        for what, array in (*(parts or [("batch", batch)]), ("state", state)):
             if array is not None and (gpu := devices.gpu_holding(array)) != self._gpu:
                 place = "cpu" if gpu is None else f"cuda:{gpu}"
                 raise UsageError(
@@ -194,7 +235,10 @@ class Policy:
         from td3_serve import _tensors as tensors
 
         def work() -> list[Any]:
-            observations = tensors.as_tensor(batch, "the batch")
+            if terms:
+                observations = tensors.side_by_side(self._flatten.columns(terms, tensors.as_tensor))
+            else:
+                observations = tensors.as_tensor(batch, "the batch")
             given = None if state is None else tensors.as_tensor(state, "the state")
             shape = self._state_shape(observations, given)
             states = observations.new_zeros(shape) if given is None else given

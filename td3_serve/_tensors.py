@@ -40,6 +40,10 @@ def as_tensor(array: Any, what: str) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
+def side_by_side(columns: list[Tensor]) -> Tensor:
+    return torch.cat(columns, 1)
+
+
 def like(tensor: Tensor, example: Any) -> Any:
     """As an array of the example's library, if that takes DLPack."""
     if isinstance(example, Tensor):

@@ -79,7 +79,9 @@ void bind_contract(py::module_& module) {
           [](const Contract& c) { return frozen(c.check_observations, c.observation_size); })
       .def_property_readonly(
           "check_actions", [](const Contract& c) { return frozen(c.check_actions, c.action_size); })
-      .def_property_readonly("source", source);
+      .def_property_readonly("source", source)
+      .def(py::pickle([](const Contract& c) { return c.metadata; },
+                      [](const Metadata& metadata) { return read_contract(metadata); }));
 
   module.attr("format_version") = format_version;
   module.def("read_contract", read_contract);
