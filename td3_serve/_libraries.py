@@ -11,7 +11,9 @@ def require(*libraries: str) -> None:
     for library in libraries:
         try:
             importlib.import_module(library)
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             failures[library] = error
+        except ImportError as error:  # such as a build for CUDA without CUDA's libraries
+            raise PolicyError(f"{library} is installed, but cannot be loaded: {error}") from None
     for library, failure in failures.items():
         raise PolicyError(f"this needs {library} ({failure}): pip install {' '.join(failures)}")

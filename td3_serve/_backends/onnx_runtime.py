@@ -1,17 +1,19 @@
 """The ONNX Runtime back end: one thread, with bound buffers."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from functools import partial
+from io import StringIO
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from td3_serve import _core
 from td3_serve._backends.loaded import Loaded, row_by_row
-from td3_serve._errors import PolicyError
+from td3_serve._errors import PolicyError, listing
 from td3_serve._libraries import require
 from td3_serve._observation import Floats
 
@@ -33,46 +35,79 @@ def _library() -> Any:
     return onnxruntime
 
 
-def _open(model: bytes, gpu: int | None) -> Any:
-    onnxruntime = _library()
+def _preload_cuda(onnxruntime: Any) -> list[str]:
+    """Loads the libraries that pip installed, which a plug-in provider needs first.
+
+    Returns those that are nowhere to be found, of which ONNX Runtime only prints the names.
+    """
+    if not hasattr(onnxruntime, "preload_dlls"):
+        return []
+    with redirect_stdout(StringIO()) as printed:
+        onnxruntime.preload_dlls()
+    print(printed.getvalue(), end="", file=sys.stderr)
+    return re.findall(r"Failed to load ([^\s:]+)", printed.getvalue())
+
+
+def _no_cuda(onnxruntime: Any, gpu: int, missing: list[str]) -> PolicyError:
+    version = getattr(onnxruntime, "cuda_version", None)
+    needs = f"CUDA {version.partition('.')[0]}" if version else "CUDA"
+    cause = f"It cannot load {listing(missing)}. " if missing else ""
+    return PolicyError(
+        f"ONNX Runtime could not use GPU {gpu}, and would run on the CPU. {cause}It needs NVIDIA's "
+        f'driver, and the libraries of {needs} and cuDNN: pip install "onnxruntime-gpu[cuda,cudnn]"'
+    )
+
+
+def _new_session(onnxruntime: Any, model: bytes, provider: Any, only_there: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4  # its errors arrive as exceptions anyway
-    provider: Any = "CPUExecutionProvider"
-    if gpu is not None:
-        # It finds the CUDA libraries that pip installed, which a plug-in provider needs first.
-        if hasattr(onnxruntime, "preload_dlls"):
-            onnxruntime.preload_dlls()
-        if _CUDA not in onnxruntime.get_available_providers():
-            raise PolicyError(
-                "this ONNX Runtime has no CUDA provider, so it cannot use a GPU. "
-                "Install onnxruntime-gpu in place of onnxruntime"
-            )
-        # By default it would round to TF32, and leave to the CPU whatever it cannot do on the GPU.
-        provider = _CUDA, {"device_id": str(gpu), "use_tf32": "0"}
+    if only_there:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    where = "" if gpu is None else f" wholly on GPU {gpu}"
-    try:
-        session = onnxruntime.InferenceSession(
-            model, options, providers=[provider], enable_fallback=False
-        )
-    except Exception as error:  # its errors share no base class
-        raise PolicyError(f"ONNX Runtime cannot load it{where}: {error}") from None
-    if gpu is not None and session.get_providers()[0] != _CUDA:
+    return onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+
+
+def _open_on_gpu(onnxruntime: Any, model: bytes, gpu: int) -> Any:
+    missing = _preload_cuda(onnxruntime)
+    if _CUDA not in onnxruntime.get_available_providers():
         raise PolicyError(
-            f"ONNX Runtime could not use GPU {gpu}, and would run on the CPU. Check the driver, "
-            "and the versions of CUDA and cuDNN that it needs"
+            "this ONNX Runtime has no CUDA provider, so it cannot use a GPU. "
+            "Install onnxruntime-gpu in place of onnxruntime"
         )
-    # Older versions ignore the keyword, and would turn to the CPU once a run has failed.
-    session.disable_fallback()
+    # By default it would round to TF32, and leave to the CPU whatever it cannot do on the GPU.
+    provider = _CUDA, {"device_id": str(gpu), "use_tf32": "0"}
+    try:
+        session = _new_session(onnxruntime, model, provider, only_there=True)
+    except Exception as error:  # its errors share no base class
+        # A provider that cannot start is dropped, and then the graph's nodes get the blame.
+        try:
+            lenient = _new_session(onnxruntime, model, provider, only_there=False)
+            is_dropped = lenient.get_providers()[0] != _CUDA
+        except Exception:
+            is_dropped = bool(missing)
+        if is_dropped:
+            raise _no_cuda(onnxruntime, gpu, missing) from None
+        raise PolicyError(f"ONNX Runtime cannot load it wholly on GPU {gpu}: {error}") from None
+    if session.get_providers()[0] != _CUDA:
+        raise _no_cuda(onnxruntime, gpu, missing)
     return session
 
 
 def open_session(model: bytes, gpu: int | None = None) -> Any:
     """A session on one thread, which is ONNX Runtime's fastest for a policy's step."""
-    # It prints its troubles with CUDA to standard output, which is for results.
-    with nullcontext() if gpu is None else redirect_stdout(sys.stderr):
-        return _open(model, gpu)
+    onnxruntime = _library()
+    if gpu is not None:
+        # It prints its troubles with CUDA to standard output, which is for results.
+        with redirect_stdout(sys.stderr):
+            session = _open_on_gpu(onnxruntime, model, gpu)
+    else:
+        try:
+            session = _new_session(onnxruntime, model, "CPUExecutionProvider", only_there=False)
+        except Exception as error:
+            raise PolicyError(f"ONNX Runtime cannot load it: {error}") from None
+    # Older versions ignore the keyword, and would turn to the CPU once a run has failed.
+    session.disable_fallback()
+    return session
 
 
 class Session:

@@ -1,5 +1,8 @@
 """What the ONNX Runtime back end relies on, and what it works around."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -56,3 +59,46 @@ def test_bench_goes_on_alone_with_a_file_that_is_too_new_for_onnx_runtime(tmp_pa
         report = measure(Policy(saved(model, tmp_path / "p.onnx")), steps=4)
     assert (report["backend"], report["onnxruntime"], report["speedup"]) == ("native", None, None)
     assert report["td3"].keys() == {"median_us", "p99_us", "max_us"}
+
+
+@pytest.mark.parametrize(
+    ("printed", "provider", "words"),
+    [
+        ("libcublasLt.so.13", "CPU", r"cannot load 'libcublasLt.so.13'.*CUDA 13 and cuDNN"),
+        ("", "CPU", r"on the CPU. It needs NVIDIA's driver, and the libraries of CUDA 13"),
+        ("libcurand.so.10", "CUDA", r"wholly on GPU 0: .*assigned to the default CPU EP"),
+    ],
+    ids=["libraries", "driver", "graph"],
+)
+def test_missing_cuda_libraries_are_named_and_the_graph_is_not_blamed(
+    policy_file, monkeypatch, printed, provider, words
+):
+    """With the words of onnxruntime-gpu 1.32."""
+
+    def preload():
+        if printed:
+            print(f"Failed to load {printed}: {printed}: cannot open shared object file")
+
+    def session(model, options, **_):
+        try:
+            options.get_session_config_entry("session.disable_cpu_ep_fallback")
+        except RuntimeError:
+            return SimpleNamespace(get_providers=lambda: [f"{provider}ExecutionProvider"])
+        raise RuntimeError("graph nodes that are assigned to the default CPU EP")
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload, raising=False)
+    monkeypatch.setattr(onnxruntime, "cuda_version", "13.0", raising=False)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    with pytest.raises(PolicyError, match=words):
+        Policy(policy_file, "onnxruntime", "cuda")
+
+
+def test_a_build_that_cannot_be_imported_without_cuda_names_the_library(
+    policy_file, tmp_path, monkeypatch
+):
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError('libcudart.so.13: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "onnxruntime")
+    with pytest.raises(PolicyError, match=r"is installed, but cannot be loaded: libcudart.so.13"):
+        Policy(policy_file, "onnxruntime", "cuda")
