@@ -32,7 +32,7 @@ def serve(
         bool, typer.Option("--spin", help="On unix://, spend a processor to answer sooner.")
     ] = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Reload a file when it changes, as SIGHUP does.")
+        bool, typer.Option("--watch", help="Reload a file when it changes, if it has a checksum.")
     ] = False,
     backend: BackendOption = "auto",
     device: DeviceOption = "cpu",
@@ -43,6 +43,10 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")
     ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Without a token, admit this Host or Origin: a proxy's."),
+    ] = None,
     certificate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For https://, in PEM.")
     ] = None,
@@ -77,6 +81,7 @@ def serve(
             watch=watch,
             token=read_token(token_file) if token_file else None,
             insecure=insecure,
+            allow_host=allow_host or (),
             certificate=certificate,
             key=key,
             limits=Limits(max_connections, max_batch, max_body, idle_timeout),

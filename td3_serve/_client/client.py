@@ -20,6 +20,7 @@ from td3_serve._frame import Frame, Kind, checksum_of
 from td3_serve._observation import Floats
 from td3_serve._options import Fallback, GuardOptions
 from td3_serve._runner import Guarded
+from td3_serve._succession import REPLACES, unrelated, wider_bounds
 from td3_serve._tokens import choose_token
 
 # Waiting ends this long before the deadline, or a tenth of the timeout, for the thread to wake up.
@@ -39,10 +40,13 @@ def _forget_connections() -> None:
 os.register_at_fork(after_in_child=_forget_connections)
 
 
-def _read_contract(reply: Frame) -> _core.Contract:
+def _read_contract(reply: Frame) -> tuple[_core.Contract, list[str]]:
+    """Also gives the checksums of the policies that it has replaced on its server."""
     try:
-        return _core.read_contract(json.loads(reply.payload))
-    except (ValueError, TypeError, RecursionError, _core.Error) as error:
+        entries = json.loads(reply.payload)
+        replaced = entries.pop(REPLACES, "").split()
+        return _core.read_contract(entries), replaced
+    except (ValueError, TypeError, AttributeError, RecursionError, _core.Error) as error:
         raise ProtocolError(f"the server's contract cannot be read: {error}"[:300]) from None
 
 
@@ -85,15 +89,16 @@ class Client(Guarded):
         self._remote = _core.Remote(timeout - min(_MARGIN, timeout / 10))
         self._closed = False
         self._trouble = ""
-        # The checksum of a served policy that does not fit, and why.
-        self._unfit: tuple[int | None, str] = None, ""
+        # The contract of a served policy that does not fit, and why.
+        self._unfit: tuple[bytes | None, str] = None, ""
         # A connection is given up after this long without an answer: its server may be unplugged.
         self._patience, self._connect_timeout = max(1.0, 3 * timeout), connect_timeout
         self._silent_since, self._evaluations = 0.0, -1
         try:
             secrets = choose_token(token), _tls(address, ca_file)
             self._endpoint = Endpoint(address, *address.resolve(), policy, *secrets)
-            contract = self._first_contract()
+            self._first = contract = self._first_contract()
+            self._followed = {contract.checksum}
             super().__init__(self._remote.policy(contract), fallback, options)
         except BaseException as error:
             self._disconnect()
@@ -130,7 +135,7 @@ class Client(Guarded):
         if not (reply := link.open(time.monotonic() + self._connect_timeout)):
             raise TimeoutError(f"no answer in {self._connect_timeout} s")
         self._remote.caller = link.caller
-        return _read_contract(reply)
+        return _read_contract(reply)[0]
 
     def _connection(self) -> Link:
         if not self._link:
@@ -191,18 +196,27 @@ class Client(Guarded):
                 return False
 
     def _follow(self, reply: Frame) -> bool:
-        """Takes up the policy that the server has now, if the rules of `swap` allow it."""
+        """Takes up the policy that the server has now, if it is safe to and `swap` allows it."""
         self._remote.posted = False
         if reply.checksum == checksum_of(self._contract):
             return True
-        if reply.checksum == self._unfit[0]:
+        if reply.payload == self._unfit[0]:
             return False
-        contract = _read_contract(reply)
-        try:
-            self._swap(self._remote.policy(contract))
-        except _core.Error as error:
-            self._unfit = reply.checksum, f"the server has another policy now, and {error}"
+        contract, replaced = _read_contract(reply)
+        # Whoever reloads a server vouches for the new policy. A restart may bring any.
+        is_vouched_for = not self._followed.isdisjoint([contract.checksum, *replaced])
+        why = wider_bounds(self._first, contract)
+        why = why or (None if is_vouched_for else unrelated(self._contract, contract))
+        if not why:
+            try:
+                self._swap(self._remote.policy(contract))
+            except _core.Error as error:
+                why = str(error)
+        if why:
+            mend = "Make a new Client to use it"
+            self._unfit = reply.payload, f"the server has another policy now, and {why}. {mend}"
             return False
+        self._followed.add(contract.checksum)
         self._contract = contract
         self._prepare()
         return True

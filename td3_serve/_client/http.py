@@ -8,16 +8,16 @@ import select
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from td3_serve import _core
+from td3_serve._client.http_reply import ReplyReader, length_in
 from td3_serve._client.link import Endpoint, Link, RefusedError, Result, Task
 from td3_serve._core import Fault, ProtocolError
 from td3_serve._errors import listing
 from td3_serve._frame import FAULT, Frame, Kind, checksum_number
-
-_LONGEST_HEAD = 1 << 16
 
 
 class _Response(NamedTuple):
@@ -48,7 +48,8 @@ class HttpLink(Link):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._route = ""
-        self._received = bytearray()
+        # None while the socket is not connected.
+        self._replies: ReplyReader | None = None
         self._sequence = 0
         # One call at a time is under way. Behind a late one, only the newest waits.
         self._running: Task[Frame] | None = None
@@ -75,7 +76,7 @@ class HttpLink(Link):
             if not self._waiting or reply.kind == Kind.CONTRACT:
                 self._reply = reply
 
-    def _greet(self) -> Task[Frame]:
+    def _dial(self) -> Task[ReplyReader]:
         endpoint = self._endpoint
         yield from self._connect()
         if endpoint.tls:
@@ -86,8 +87,12 @@ class HttpLink(Link):
                 yield from self._retry(secured.do_handshake, select.POLLIN)
             except ssl.SSLCertVerificationError as error:
                 raise RefusedError(f"{error.verify_message}. Name its issuer in ca_file") from None
+        return ReplyReader(partial(self._retry, self._socket.recv, select.POLLIN, 1 << 16))
+
+    def _greet(self) -> Task[Frame]:
+        self._replies = yield from self._dial()
         with _understanding():
-            if (name := endpoint.policy) is None:
+            if (name := self._endpoint.policy) is None:
                 names = (yield from self._get("/v2/models"))["models"]
                 if len(names) != 1:
                     raise RefusedError(f"name one of the policies {listing(names)}")
@@ -138,6 +143,7 @@ class HttpLink(Link):
         raise (RefusedError if response.status < 500 else ConnectionError)(response.complaint)
 
     def _call(self, line: str, text: bytes = b"", tensors: bytes = b"") -> Task[_Response]:
+        self._replies = replies = self._replies or (yield from self._dial())
         head = [f"{line} HTTP/1.1", f"Host: {self._endpoint.address.authority}"]
         if self._endpoint.token:
             head.append(f"Authorization: Bearer {self._endpoint.token}")
@@ -148,37 +154,15 @@ class HttpLink(Link):
         while unsent:
             sent = yield from self._retry(self._socket.send, select.POLLOUT, unsent)
             unsent = unsent[sent:]
-        return (yield from self._response())
-
-    def _response(self) -> Task[_Response]:
-        received = self._received
-        while (end := received.find(b"\r\n\r\n")) < 0:
-            if len(received) > _LONGEST_HEAD or not b"HTTP/".startswith(received[:5]):
-                raise ProtocolError("the peer does not speak HTTP")
-            yield from self._receive()
-        with _understanding():
-            first, *lines = received[:end].decode("latin-1").lower().split("\r\n")
-            headers = dict(line.split(":", 1) for line in lines)
-            status, length = int(first.split()[1]), int(headers["content-length"])
-            split = int(headers.get("inference-header-content-length", length))
-        if not 0 <= split <= length <= _core.largest_payload:
-            raise ProtocolError(f"an answer cannot have {length} bytes")
-        del received[: end + 4]
-        while len(received) < length:
-            yield from self._receive()
-        body, received[:length] = bytes(received[:length]), b""
+        status, headers, body, ends_connection = yield from replies.read()
+        if ends_connection:  # as some proxies do after each reply
+            self._socket.close()
+            self._socket, self._replies = self._new_socket(), None
+        split = length_in(headers, "inference-header-content-length")
         try:
-            return _Response(status, json.loads(body[:split]), body[split:])
+            return _Response(status, json.loads(body[:split]), body[split:] if split else b"")
         except (ValueError, RecursionError):  # such as a proxy's page
             return _Response(status, None, b"")
-
-    def _receive(self) -> Task[None]:
-        if len(self._received) > _LONGEST_HEAD:
-            yield select.POLLIN | select.POLLOUT  # no wait, but a look at the deadline
-        data = yield from self._retry(self._socket.recv, select.POLLIN, 1 << 16)
-        if not data:
-            raise ConnectionError("the connection was closed")
-        self._received += data
 
     @staticmethod
     def _retry(call: Callable[..., Result], events: int, *arguments: Any) -> Task[Result]:

@@ -44,8 +44,7 @@ class Link(ABC):
         # With it, a step needs no Python.
         self.caller: _core.Caller | None = None
         self._endpoint = endpoint
-        self._socket = socket.socket(endpoint.family, socket.SOCK_STREAM)
-        self._socket.setblocking(False)
+        self._socket = self._new_socket()
         self._greeting = self._greet()
 
     def open(self, until: float) -> Frame | None:
@@ -80,6 +79,9 @@ class Link(ABC):
             result: Result = end.value
             return result
         return None
+
+    def _new_socket(self) -> socket.socket:
+        return socket.socket(self._endpoint.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
     def _connect(self) -> Task[None]:
         if self._endpoint.family != socket.AF_UNIX:

@@ -14,6 +14,7 @@ from td3_serve._files import fingerprint
 from td3_serve._frame import checksum_of
 from td3_serve._observation import Floats
 from td3_serve._policy import Policy
+from td3_serve._succession import REPLACES, wider_bounds
 from td3_serve.server._log import log
 
 Source = Policy | str | os.PathLike[str]
@@ -21,15 +22,28 @@ Sources = Source | Iterable[Source] | Mapping[str, Source]
 TRANSPORTS = ("unix", "tcp", "http", "https")
 
 _LOOK_EVERY = 0.2
+_UNVERIFIED = (
+    "it has no checksum, so a copy that is still under way would look whole. Seal it with "
+    "`td3 import FILE -o policy.onnx`, or send SIGHUP once it is whole"
+)
+# Of the policies before a reload, this many are named to clients.
+_REMEMBERED = 256
 
 
 class Version:
     """One file's policy, until a reload retires it."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, before: "Version | None" = None) -> None:
         self.policy, self.contract = policy, policy.contract
+        self.observation_range = self.contract.observation_low, self.contract.observation_high
+        self.replaced: list[str] = [*before.replaced, before.contract.checksum] if before else []
+        del self.replaced[:-_REMEMBERED]
+        # As clients get it.
+        self.metadata = self.contract.metadata
+        if before:
+            self.metadata[REPLACES] = " ".join(self.replaced)
         self.checksum = checksum_of(self.contract)
-        self.contract_json = json.dumps(self.contract.metadata).encode()
+        self.contract_json = json.dumps(self.metadata).encode()
         self.retired = _core.Flag()
         self._idle: list[_core.Evaluator] = []
 
@@ -47,7 +61,9 @@ class Version:
         return status, reply
 
 
-def _expect_interchangeable(old: _core.Contract, new: _core.Contract) -> None:
+def _expect_interchangeable(
+    first: _core.Contract, old: _core.Contract, new: _core.Contract
+) -> None:
     """Stricter than `swap`, in the order of names: a plain client binds by position."""
     if old.sealed and not new.sealed:  # as a file looks when it is cut short before its contract
         raise PolicyError("it has no contract, unlike the one in use")
@@ -58,6 +74,8 @@ def _expect_interchangeable(old: _core.Contract, new: _core.Contract) -> None:
             )
     if lost := old.extras.keys() - new.extras.keys():
         raise PolicyError(f"it lacks the extras {listing(sorted(lost))}")
+    if why := wider_bounds(first, new):  # against the first, so that a narrowing can be undone
+        raise PolicyError(f"{why}. To change that, restart the server")
 
 
 class Model:
@@ -65,19 +83,21 @@ class Model:
 
     def __init__(self, name: str, policy: Policy) -> None:
         self.name = name
-        self.current = Version(policy)
+        self.current, self._first = Version(policy), policy.contract
         self.statistics = {transport: _core.Statistics() for transport in TRANSPORTS}
         self.reloads = Counter({"changed": 0, "unchanged": 0, "failed": 0})
         self.path = policy._absolute_path
         self._reloading = threading.Lock()
 
-    def reload(self) -> str | None:
+    def reload(self, needs_checksum: bool = False) -> str | None:
         """Returns why the old policy stays, if the file cannot take its place."""
         with self._reloading:
             old = self.current
             try:
-                new = Version(old.policy._reloaded())
-                _expect_interchangeable(old.contract, new.contract)
+                new = Version(old.policy._reloaded(), old)
+                _expect_interchangeable(self._first, old.contract, new.contract)
+                if needs_checksum and not new.contract.sealed and new.checksum != old.checksum:
+                    raise PolicyError(_UNVERIFIED)
             except (Td3Error, MemoryError) as error:
                 self.reloads["failed"] += 1
                 log.error("%s was not reloaded: %s", printable(self.name), printable(str(error)))
@@ -132,6 +152,9 @@ class Catalog:
 
         Polling follows symbolic links, and works on network file systems.
         """
+        for model in self:
+            if not model.current.contract.sealed:
+                log.warning("%s will not follow its file: %s", printable(model.name), _UNVERIFIED)
         tried = {model: model.current.policy._fingerprint for model in self}
         before = dict(tried)
         while not stop.wait(_LOOK_EVERY):
@@ -139,5 +162,5 @@ class Catalog:
                 now = fingerprint(model.path)
                 if now == before[model] != tried[model]:
                     tried[model] = now
-                    model.reload()
+                    model.reload(needs_checksum=True)
                 before[model] = now

@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Self
 
@@ -13,8 +14,10 @@ from td3_serve._limits import Limits
 from td3_serve._policy import Policy
 from td3_serve._tokens import choose_token
 from td3_serve.server._binding import bound
+from td3_serve.server._budget import Budget
 from td3_serve.server._catalog import Catalog, Sources
 from td3_serve.server._frames import FrameListener
+from td3_serve.server._hosts import allowed_names
 from td3_serve.server._service import Service
 
 File = str | os.PathLike[str] | None
@@ -45,6 +48,7 @@ class Server:
         watch: bool = False,
         token: str | None = None,
         insecure: bool = False,
+        allow_host: str | Iterable[str] = (),
         certificate: File = None,
         key: File = None,
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
@@ -53,7 +57,14 @@ class Server:
         _expect_fitting(addresses, spin, certificate, key)
         # A spinning thread's client spins too.
         spinners = _core.Spinners(max(1, len(os.sched_getaffinity(0)) // 2)) if spin else None
-        self._service = service = Service(Catalog(policies), limits, choose_token(token), spinners)
+        self._service = service = Service(
+            Catalog(policies),
+            limits,
+            choose_token(token),
+            spinners,
+            allowed_names(allow_host),
+            Budget(limits),
+        )
         with ExitStack() as cleanup:
             protected = insecure or service.token is not None
             sockets = [cleanup.enter_context(bound(address, protected)) for address in addresses]

@@ -7,6 +7,7 @@ from typing import Protocol
 from td3_serve import _core
 from td3_serve._address import Address
 from td3_serve._limits import Limits
+from td3_serve.server._budget import Budget
 from td3_serve.server._catalog import Catalog
 
 
@@ -16,6 +17,8 @@ class Service:
     limits: Limits
     token: str | None = field(repr=False)
     spinners: _core.Spinners | None
+    allowed_hosts: frozenset[str]
+    budget: Budget
     stopping: _core.Flag = field(default_factory=_core.Flag)
     listeners: list["Listener"] = field(default_factory=list)
     # Requests and connections that were turned away, by transport.

@@ -69,7 +69,7 @@ def test_the_routes(server, model):
 
     metrics = re.findall(r"^# TYPE td3_(\w+)", fetch(f"{server.urls[1]}/metrics")[1], re.M)
     names = """requests_total faults_total request_duration_seconds policy_info reloads_total
-        connections refusals_total"""
+        connections refusals_total warnings_total unfinished_bytes"""
     assert set(names.split()) <= set(metrics)
 
 

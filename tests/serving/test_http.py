@@ -181,7 +181,9 @@ def binary(size, tail):
         (inference([[1, 2]]), 400, "shape [1, 2], not [1, 3]"),
         (inference(ROW, shape=[3]), 400, "also for one row"),
         (inference(ROW, shape=[-1, 3]), 400, "shape must be"),
-        (inference(ROW, datatype="FP64"), 400, "must be FP32"),
+        (inference(ROW, datatype="BYTES"), 400, "must be FP32"),
+        (inference(ROW) | {"parameters": {"sequence_start": 1}}, 400, "true or false"),
+        (inference([[1, 2, 1e300]], datatype="FP64"), 422, "observation 2"),
         (inference(ROW, data=[1, 2]), 400, "shape [2], which is not"),
         (inference(ROW * 2, data=[[1, 2], [3, 4], [5, 6]]), 400, "shape [3, 2], which is not"),
         (inference(ROW * 2, data=[[1, 2, 3, 4], [5, 6]]), 400, "differ in length"),
@@ -258,10 +260,10 @@ def test_tensors_are_read_and_written_as_pythons_json_would(values, text):
     "sent",
     [
         b"TD3F\x01\x00\x01\x00" + bytes(16),
-        b"GET /v2 HTTP/1.1\r\nHost: h\r\nX: " + b"x" * 100_000,
-        b"POST /v2/models/twice/infer HTTP/1.1\r\nHost: h\r\nContent-Length: -1\r\n\r\n",
-        b"POST /v2/models/twice/infer HTTP/1.1\r\nHost: h\r\nContent-Length: 99\r\n\r\n{",
-        b"GET /v2 HTTP/1.1\r\nHost: h\r\n\r\n" * 100,
+        b"GET /v2 HTTP/1.1\r\nHost: localhost\r\nX: " + b"x" * 100_000,
+        b"POST /v2/models/twice/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: -1\r\n\r\n",
+        b"POST /v2/models/twice/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{",
+        b"GET /v2 HTTP/1.1\r\nHost: localhost\r\n\r\n" * 100,
     ],
     ids=["frame", "long header", "length", "cut short", "long pipeline"],
 )
@@ -279,7 +281,7 @@ def test_what_is_not_a_whole_request_gets_no_success(base, sent, caplog):
 def test_stalled_connections_are_limited_and_cut_off(doubler):
     with Server(doubler, HTTP, limits=Limits(connections=3, stall=2)) as server:
         (url,) = server.urls
-        head = b"POST /v2/models/imported/infer HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\n"
+        head = b"POST /v2/models/imported/infer HTTP/1.1\r\nContent-Length: 9\r\n\r\n"
         stalled = [connect(url) for _ in range(3)]
         for connection, sent in zip(stalled, (b"", head[:20], head + b"{"), strict=True):
             connection.sendall(sent)
@@ -344,7 +346,7 @@ def test_an_offer_of_http2_is_declined_without_losing_the_body(base):
     twice = output_of("curl", "--silent", "--noproxy", "*", "--http2", "--data", body, route, route)
     assert twice.count('"data": [2,4,6]') == 2
     with connect(base) as connection:
-        connection.sendall(b"CONNECT h:1 HTTP/1.1\r\nHost: h\r\n\r\n")
+        connection.sendall(b"CONNECT h:1 HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert read_to_end(connection).startswith(b"HTTP/1.1 400")
 
 

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from graphs import imported, nodes_of, onnx_model, saved
 from servers import PATIENCE, TCP, eventually
@@ -102,3 +103,26 @@ def test_watching_follows_writes_and_links(served_file, summers, caplog):
         served_file.unlink()
         served_file.symlink_to(summers[1])
         eventually(lambda: serves(summers[1]))
+
+
+def test_watching_does_not_swap_in_a_file_without_a_checksum(tmp_path, caplog):
+    def bare(gain):
+        weights = {"w": np.full((40, 40), gain, np.float32)}
+        model = onnx_model(nodes_of("y = MatMul x w"), {"x": [1, 40]}, {"y": None}, weights)
+        return model.SerializeToString()
+
+    path, whole = tmp_path / "walk.onnx", bare(2)
+    path.write_bytes(bare(1))
+    with Server(path, TCP, watch=True) as server, Client(server.urls[0], PATIENCE) as client:
+        eventually(lambda: "walk will not follow its file" in caplog.text)
+        path.write_bytes(whole[:2000] + bytes(2000) + whole[4000:])  # a copy under way
+        eventually(lambda: "walk was not reloaded: it has no checksum" in caplog.text)
+        assert client.step(np.ones(40)).tolist() == [40] * 40
+        path.write_bytes(whole)
+        server.reload()  # as SIGHUP does, by which the user says that it is whole
+        assert client.step(np.ones(40)).tolist() == [80] * 40
+        (tmp_path / "source.onnx").write_bytes(bare(3))
+        sealed = imported(tmp_path / "source.onnx")
+        sealed.path.replace(path)
+        eventually(lambda: server.policies["walk"].contract.sealed)
+        assert client.step(np.ones(40)).tolist() == [120] * 40

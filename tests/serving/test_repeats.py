@@ -21,7 +21,7 @@ def request(values, label="a", inputs=("obs", "state_in"), header=TOKEN, **more)
     body = text + np.float32(values).tobytes()
     lines = [
         "POST /v2/models/walk/infer HTTP/1.1",
-        *("Host: h", "Connection: close", header),
+        *("Host: localhost", "Connection: close", header),
         f"Inference-Header-Content-Length: {len(text)}",
         f"Content-Length: {len(body)}",
     ]

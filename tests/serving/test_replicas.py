@@ -59,10 +59,17 @@ def requests_served(replica, transport):
 @pytest.mark.skipif(not (CONDA / "sbin/nginx").exists(), reason="no nginx in TD3_CONDA")
 @pytest.mark.parametrize("scheme", ["http", "tcp"])
 def test_a_killed_replica_costs_no_step_and_no_memory(tmp_path, summers, scheme):
+    flags = "--allow-host", "robot.example"
     with ExitStack() as stack:
-        replicas = [stack.enter_context(Process([summers[1]], [HTTP, TCP])) for _ in range(2)]
+        replicas = [
+            stack.enter_context(Process([summers[1]], [HTTP, TCP], *flags)) for _ in range(2)
+        ]
         url = stack.enter_context(nginx(tmp_path, replicas))[scheme]
         clients = [stack.enter_context(Client(url, timeout=PATIENCE)) for _ in range(4)]
+        if scheme == "http":
+            assert fetch(f"{url}/v2", Origin=url)[0] == 200
+            assert fetch(f"{url}/v2", Host="robot.example")[0] == 200
+            assert fetch(f"{url}/v2", Host="elsewhere.example")[0] == 403
         size = len(clients[0].contract.observation_names)
         for total in range(1, 101):
             if total == 50:

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
-from typing import Any
+from http import HTTPStatus
+from itertools import chain
+from typing import Any, NoReturn
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -10,6 +12,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from td3_serve.server._service import Service
 
 _LONGEST_HEAD = 1 << 16
+# Each takes far more memory than its bytes.
+_MOST_HEADERS = 256
+_LONG_HEAD = f"the headers are past the limit of {_LONGEST_HEAD} bytes, or of {_MOST_HEADERS} lines"
 _LONGEST_PIPELINE = 16
 GRACE_SECONDS = 5
 
@@ -50,12 +55,15 @@ def limited_protocol(
         _is_ending = False
         # Requests that have begun and have no answer, and bytes that have not been of any body.
         _unanswered = _head_bytes = 0
+        # Why the parsing was ended, if that was a limit.
+        _complaint = ""
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self.parser = _Parser(self)
             if len(open_now) >= limits.connections:
-                return self._turn_away()
+                why = f"the server is at its limit of {limits.connections} connections"
+                return self._turn_away(HTTPStatus.SERVICE_UNAVAILABLE, why)
             open_now.add(transport)
             self._allow(shortest)
             self._watch()
@@ -69,18 +77,26 @@ def limited_protocol(
         def data_received(self, data: bytes) -> None:
             self._head_bytes += len(data)
             super().data_received(data)
-            if self._head_bytes > _LONGEST_HEAD:
-                self._cut_off()
+            is_long = self._head_bytes > _LONGEST_HEAD or len(self.headers or ()) > _MOST_HEADERS
+            if is_long and not self.transport.is_closing():
+                self.send_400_response(_LONG_HEAD)
+
+        def send_400_response(self, msg: str) -> None:
+            self._turn_away(HTTPStatus.BAD_REQUEST, self._complaint or msg)
 
         def on_message_begin(self) -> None:
             if not self._unanswered:
                 self._allow(limits.stall)
             self._unanswered += 1
             if self._unanswered > _LONGEST_PIPELINE:
-                raise OverflowError  # it ends the parsing, with a 400
+                self._end_parsing(f"more than {_LONGEST_PIPELINE} requests are pipelined")
             super().on_message_begin()
 
         def on_headers_complete(self) -> None:
+            # They may have come in one read with their end, which `data_received` cannot tell.
+            size = len(self.url) + sum(map(len, chain.from_iterable(self.headers)))
+            if size > _LONGEST_HEAD or len(self.headers) > _MOST_HEADERS:
+                self._end_parsing(_LONG_HEAD)
             if self.parser.should_upgrade():
                 self._unanswered -= 1  # it will begin again
             else:
@@ -125,12 +141,15 @@ def limited_protocol(
             service.refusals[scheme] += 1
             self.transport.abort()
 
-        def _turn_away(self) -> None:
+        def _end_parsing(self, why: str) -> NoReturn:
+            self._complaint = why
+            raise OverflowError  # uvicorn answers any error of the parser's with a 400
+
+        def _turn_away(self, status: HTTPStatus, why: str) -> None:
             service.refusals[scheme] += 1
-            why = f"the server is at its limit of {limits.connections} connections"
             body = json.dumps({"error": why})
             head = [
-                "HTTP/1.1 503 Service Unavailable",
+                f"HTTP/1.1 {status.value} {status.phrase}",
                 "Content-Type: application/json",
                 f"Content-Length: {len(body)}",
                 "Connection: close",

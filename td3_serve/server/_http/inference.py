@@ -1,12 +1,13 @@
 """A policy's inputs and outputs in the Open Inference Protocol, and the answer to a request."""
 
 import json
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._core import Fault
+from td3_serve._core import Fault, Status, StepWarning
 from td3_serve._errors import PolicyError, listing
 from td3_serve._observation import Floats
 from td3_serve._runner import describe_fault
@@ -15,12 +16,16 @@ from td3_serve.server._http.reading import Request, RequestError
 from td3_serve.server._log import log
 
 VERSION = "1"
+# What follows the parameters in a reply.
+OUTPUTS = b'}, "outputs": ['
 
 
 class Reply(NamedTuple):
     body: bytes
     # Where binary tensors follow the JSON.
     json_length: int | None
+    # The part of the JSON that warns of an observation outside the range seen in training.
+    warning: bytes = b""
 
 
 def ports(contract: _core.Contract) -> tuple[dict[str, int], dict[str, int]]:
@@ -42,15 +47,18 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def _expect_fit(
-    request: Request, contract: _core.Contract, inputs: dict[str, int], outputs: dict[str, int]
+    request: Request, version: Version, inputs: dict[str, int], outputs: dict[str, int]
 ) -> None:
+    contract = version.contract
     if request.checksum not in (None, contract.checksum):
         message = f"the policy's checksum is {contract.checksum} now"
-        raise RequestError(message, 409, metadata=contract.metadata)
+        raise RequestError(message, 409, metadata=version.metadata)
     # A state that was left out is not taken as zeros: each request would start a new episode.
     if request.inputs.keys() != inputs.keys():
         given = listing(request.inputs) or "none"
-        raise RequestError(f"the inputs must be {listing(inputs)}, not {given}")
+        hint = ". This server keeps no sequence's state: send each state_out back as state_in"
+        is_due = request.in_sequence and "state_in" in inputs.keys() - request.inputs.keys()
+        raise RequestError(f"the inputs must be {listing(inputs)}, not {given}{hint * is_due}")
     for name, size in inputs.items():
         if (shape := list(request.inputs[name].shape)) != [request.rows, size]:
             raise RequestError(f"input {name!r} has the shape {shape}, not {[request.rows, size]}")
@@ -58,34 +66,58 @@ def _expect_fit(
         raise RequestError(f"there is no output {name!r}; choose from {listing(outputs)}")
 
 
-def _step(version: Version, row: int, inputs: list[Floats]) -> Floats:
+def _with_new_state(request: Request, state_size: int) -> Request:
+    """For Triton's `sequence_start`, whatever state came with it."""
+    zeros = np.zeros((request.rows, state_size), np.float32)
+    return replace(request, inputs=request.inputs | {"state_in": zeros})
+
+
+def range_warning(version: Version, observations: Floats, status: Status | None = None) -> bytes:
+    """Parameters for the reply, or nothing. A single row's `status` saves the search."""
+    if status is not None and StepWarning.observation_out_of_range not in status.warnings:
+        return b""
+    low, high = version.observation_range
+    outside = (observations < low) | (observations > high)
+    if not outside.any():
+        return b""
+    place = divmod(int(outside.argmax()), len(low))
+    return b', "warning": "observation_out_of_range", "row": %d, "element": %d' % place
+
+
+def _step(version: Version, row: int, inputs: list[Floats]) -> tuple[Status, Floats]:
     status, reply = version.step(np.concatenate([values[row] for values in inputs]))
     if status.ok:
-        return reply
+        return status, reply
     contract = version.contract
     cause = describe_fault(status, contract.observation_names, contract.action_names)
     place = {"row": row} | ({} if status.element is None else {"element": status.element})
     raise RequestError(f"in row {row}, {cause}", 422, fault=status.fault.name, **place)
 
 
-def _compute(version: Version, inputs: list[Floats]) -> tuple[Floats, Floats]:
+def _compute(version: Version, inputs: list[Floats]) -> tuple[Floats, Floats, bytes]:
     observations, split = inputs[0], version.contract.action_size
     if len(observations) == 1:
-        reply = _step(version, 0, inputs)[None]
-        return reply[:, :split], reply[:, split:]
+        status, reply = _step(version, 0, inputs)
+        return (
+            reply[None, :split],
+            reply[None, split:],
+            range_warning(version, observations, status),
+        )
     states = inputs[1] if len(inputs) > 1 else observations[:, :0]
     actions, next_states = version.policy(observations, states)
     if (faulty := np.isnan(actions[:, 0])).any():
         _step(version, int(faulty.argmax()), inputs)  # the row alone tells which fault it has
         raise PolicyError("a row has a fault only within a batch")
-    return actions, next_states
+    return actions, next_states, range_warning(version, observations)
 
 
 def answer(model: Model, version: Version, request: Request) -> Reply:
     inputs, outputs = ports(version.contract)
-    _expect_fit(request, version.contract, inputs, outputs)
+    if request.starts_sequence and "state_in" in inputs:
+        request = _with_new_state(request, inputs["state_in"])
+    _expect_fit(request, version, inputs, outputs)
     try:
-        computed = _compute(version, [request.inputs[name] for name in inputs])
+        *computed, warning = _compute(version, [request.inputs[name] for name in inputs])
     except RequestError:
         raise
     except Exception as error:  # those of the back ends share no base class
@@ -99,7 +131,7 @@ def answer(model: Model, version: Version, request: Request) -> Reply:
         head["id"] = request.id
     head["parameters"] = {"checksum": version.contract.checksum}
     # Each object is left open, for what follows to be added as bytes.
-    text, tail = [json.dumps(head)[:-1].encode(), b', "outputs": ['], []
+    text, tail = [json.dumps(head)[:-2].encode(), warning, OUTPUTS], []
     for place, (name, is_binary) in enumerate(wanted.items()):
         values = results[name]
         entry = json.dumps({"name": name, "datatype": "FP32", "shape": values.shape})
@@ -110,4 +142,4 @@ def answer(model: Model, version: Version, request: Request) -> Reply:
         else:
             text += [b', "data": ', _core.write_numbers(values), b"}"]
     text.append(b"]}")
-    return Reply(b"".join(text + tail), sum(map(len, text)) if tail else None)
+    return Reply(b"".join(text + tail), sum(map(len, text)) if tail else None, warning)

@@ -11,6 +11,8 @@ import uvloop
 
 from td3_serve._address import Address
 from td3_serve._errors import UsageError
+from td3_serve.server._hosts import HostRule
+from td3_serve.server._http.admission import refusing_foreign_sites
 from td3_serve.server._http.connection import GRACE_SECONDS, limited_protocol
 from td3_serve.server._http.routes import application
 from td3_serve.server._service import Service
@@ -33,8 +35,13 @@ class HttpListener:
         self.address = address
         self._open: set[asyncio.Transport] = set()
         self._batches = ThreadPoolExecutor(1, "td3 batches", _give_way)
+        routes = application(service, address.scheme, self._batches)
+        if service.token is None:
+            ip = listening.getsockname()[0]
+            rule = HostRule(address.host, ip, address.port, service.allowed_hosts)
+            routes = refusing_foreign_sites(routes, rule, service, address.scheme)
         config = uvicorn.Config(
-            application(service, address.scheme, self._batches),
+            routes,
             http=limited_protocol(service, address.scheme, self._open),
             ws="none",
             lifespan="off",

@@ -38,6 +38,9 @@ class Metrics(Collector):
         by = ["policy", "transport"]
         requests = CounterMetricFamily("td3_requests", "Steps and batches evaluated.", labels=by)
         faults = CounterMetricFamily("td3_faults", "Those with a fault.", labels=[*by, "fault"])
+        warned = CounterMetricFamily(
+            "td3_warnings", "Those with a warning.", labels=[*by, "warning"]
+        )
         latency = HistogramMetricFamily(
             "td3_request_duration_seconds", "From a whole request to its ready reply.", labels=by
         )
@@ -49,7 +52,8 @@ class Metrics(Collector):
             latency.add_metric(labels, list(zip(ends, counts, strict=True)), statistics.seconds)
             for fault in _FAULTS:
                 faults.add_metric([*labels, fault.name], statistics.faults[fault])
-        return [requests, faults, latency]
+            warned.add_metric([*labels, "observation_out_of_range"], statistics.out_of_range)
+        return [requests, faults, warned, latency]
 
     def _policies(self) -> list[Metric]:
         in_use = GaugeMetricFamily(
@@ -73,4 +77,7 @@ class Metrics(Collector):
             same = [each for each in self._service.listeners if each.address.scheme == transport]
             connections.add_metric([transport], sum(each.connections for each in same))
             refusals.add_metric([transport], self._service.refusals[transport])
-        return [connections, refusals]
+        held = GaugeMetricFamily(
+            "td3_unfinished_bytes", "Held for unfinished HTTP requests.", self._service.budget.held
+        )
+        return [connections, refusals, held]

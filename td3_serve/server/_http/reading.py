@@ -9,11 +9,18 @@ from typing import Any
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._observation import Floats
+from td3_serve._observation import Floats, as_floats
 
 BINARY_LENGTH = "inference-header-content-length"
 # Bytes of JSON beside the tensors' data.
 _LONGEST_REST = 1 << 14
+# All are converted to float32.
+_DATATYPES = {
+    f"{name}{8 * size}": np.dtype(f"<{kind}{size}")
+    for name, kind in (("FP", "f"), ("INT", "i"), ("UINT", "u"))
+    for size in (1, 2, 4, 8)
+    if (kind, size) != ("f", 1)
+}
 
 
 class RequestError(Exception):
@@ -31,11 +38,14 @@ class Request:
     checksum: str | None
     rows: int
     inputs: dict[str, Floats]
-    # Of all inputs that came in binary.
+    # Of all inputs that came in binary as FP32.
     binary_bytes: int
     # Whether each is wanted in binary. None asks for all, in the manner of `binary`.
     outputs: dict[str, bool] | None
     binary: bool
+    # Triton's sequence_id and sequence_start.
+    in_sequence: bool = False
+    starts_sequence: bool = False
 
 
 def inflate(body: bytes, encoding: str, most: int) -> bytes:
@@ -81,20 +91,21 @@ def _document(text: bytes) -> Any:
 
 def _tensor(entry: Any, binary: memoryview, max_rows: int) -> tuple[Floats, memoryview]:
     """Also gives the binary data that is left."""
-    if (datatype := _field(entry, "datatype", str)) != "FP32":
-        raise RequestError(f"the datatype must be FP32, not {datatype!r}")
+    if (dtype := _DATATYPES.get(datatype := _field(entry, "datatype", str))) is None:
+        raise RequestError(f"the datatype must be FP32, FP64, FP16 or an integer, not {datatype!r}")
     shape = _field(entry, "shape", list)
     if len(shape) != 2 or not all(type(size) is int and 0 <= size < 1 << 30 for size in shape):
         raise RequestError("the shape must be [rows, elements], also for one row")
     if shape[0] > max_rows:
         raise RequestError(f"{shape[0]} rows are past the limit of {max_rows}", 413)
     size = _field(_field(entry, "parameters", dict, {}), "binary_data_size", int, None)
+    due = dtype.itemsize * math.prod(shape)
     if size is None:
         values: Floats = _field(entry, "data", np.ndarray)
-    elif size != 4 * math.prod(shape) or size > len(binary) or entry.get("data") is not None:
-        raise RequestError(f"its binary data is not the {4 * math.prod(shape)} bytes of {shape}")
+    elif size != due or size > len(binary) or entry.get("data") is not None:
+        raise RequestError(f"its binary data is not the {due} bytes of {shape}")
     else:
-        values, binary = np.frombuffer(binary[:size], "<f4").copy(), binary[size:]
+        values, binary = as_floats(np.frombuffer(binary[:size], dtype).copy(), "it"), binary[size:]
     if list(values.shape) not in (shape, [math.prod(shape)]):
         raise RequestError(f"the data has the shape {list(values.shape)}, which is not {shape}")
     return values.reshape(shape), binary
@@ -126,15 +137,17 @@ def read(body: bytes, json_length: str | None, max_rows: int) -> Request:
         if split == 0:
             return _read_raw(body)
     document, binary = _document(body[:split]), memoryview(body)[split:]
-    inputs = {}
+    inputs, binary_bytes = {}, 0
     for entry in _field(document, "inputs", list):
         name = _field(entry, "name", str)
         try:
             if name in inputs:
                 raise RequestError("it is given twice")
-            inputs[name], binary = _tensor(entry, binary, max_rows)
+            inputs[name], rest = _tensor(entry, binary, max_rows)
         except RequestError as error:
             raise RequestError(f"input {name!r}: {error}", error.status) from None
+        binary_bytes += len(binary) - len(rest) if entry["datatype"] == "FP32" else 0
+        binary = rest
     if binary:
         raise RequestError(f"{len(binary)} bytes of binary data belong to no input")
 
@@ -151,7 +164,9 @@ def read(body: bytes, json_length: str | None, max_rows: int) -> Request:
         _field(parameters, "checksum", str, None),
         max(map(len, inputs.values()), default=0),
         inputs,
-        len(body) - split,
+        binary_bytes,
         outputs or None,
         all_binary,
+        in_sequence=bool(parameters.get("sequence_id")),
+        starts_sequence=_field(parameters, "sequence_start", bool, False),
     )

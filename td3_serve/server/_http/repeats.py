@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from td3_serve._tokens import admits_bearer
 from td3_serve.server._catalog import Model, Version
-from td3_serve.server._http.inference import Reply, ports
+from td3_serve.server._http.inference import OUTPUTS, Reply, ports, range_warning
 from td3_serve.server._http.reading import BINARY_LENGTH, Request
 from td3_serve.server._service import Service
 
@@ -26,8 +26,9 @@ class _Pattern(NamedTuple):
     model: Model
     version: Version
     tensor_bytes: int
-    # The reply's JSON, on each side of the id.
+    # The reply's JSON, around the id and the warning.
     before: bytes
+    between: bytes
     after: bytes
 
 
@@ -52,6 +53,7 @@ class Repeats:
         label, rest = _split(body[:-size])
         if (
             reply.json_length is None
+            or asked.starts_sequence
             or list(asked.inputs) != list(inputs)
             or list(asked.outputs or outputs) != list(outputs)
             or (asked.rows, asked.binary_bytes) != (1, size)
@@ -60,13 +62,17 @@ class Repeats:
             or b'"id"' in rest
         ):
             return
-        before, after = reply.body[: reply.json_length], b""
+        head = reply.body[: reply.json_length]
+        end = head.rindex(OUTPUTS)
+        before, between, after = head[: end - len(reply.warning)], b"", head[end:]
         if label:
             at = before.index(b', "id": "') + len(b', "id": "')
-            before, after = before[:at], before[at + len(label) :]
+            before, between = before[:at], before[at + len(label) :]
         if len(self._patterns) >= _MOST_PATTERNS:
             self._patterns.clear()
-        self._patterns[path, bool(label), rest] = _Pattern(model, version, size, before, after)
+        self._patterns[path, bool(label), rest] = _Pattern(
+            model, version, size, before, between, after
+        )
 
     def _answer(self, path: str, length: bytes, body: bytes) -> Reply | None:
         """None for all that is not a plain success, which then takes the usual way."""
@@ -76,13 +82,16 @@ class Repeats:
         if not pattern or pattern.version.retired or len(body) - split != pattern.tensor_bytes:
             return None
         try:
-            status, tensors = pattern.version.step(np.frombuffer(body[split:], "<f4"))
+            status, tensors = pattern.version.step(row := np.frombuffer(body[split:], "<f4"))
         except Exception:  # the usual way meets it too, and reports it
             return None
         if not status.ok:
             return None
-        head = pattern.before + label + pattern.after
-        pattern.model.statistics[self._transport].add(time.perf_counter() - start, status.fault)
+        version = pattern.version
+        warning = range_warning(version, row[: version.contract.observation_size], status)
+        head = b"".join((pattern.before, label, pattern.between, warning, pattern.after))
+        statistics = pattern.model.statistics[self._transport]
+        statistics.add(time.perf_counter() - start, status.fault, bool(warning))
         return Reply(head + tensors.tobytes(), len(head))
 
     def ahead_of(self, application: ASGIApp) -> ASGIApp:

@@ -23,6 +23,7 @@ from td3_serve._summary import summarise
 from td3_serve._tokens import admits_bearer
 from td3_serve.server._catalog import Model
 from td3_serve.server._http import inference, reading
+from td3_serve.server._http.admission import SHARE, within_budget
 from td3_serve.server._http.metrics import Metrics
 from td3_serve.server._http.reading import BINARY_LENGTH, RequestError
 from td3_serve.server._http.repeats import Repeats
@@ -94,12 +95,13 @@ class _Routes:
         return _json(inference.describe(self._model(request)))
 
     async def contract(self, request: Request) -> Response:
-        policy = self._model(request).current.policy
-        return _json(summarise(policy)["contract"] | {"metadata": policy.contract.metadata})
+        current = self._model(request).current
+        return _json(summarise(current.policy)["contract"] | {"metadata": current.metadata})
 
     async def infer(self, request: Request) -> Response:
         model, body = self._model(request), await self._body(request)
-        limits, start, outcome = self._service.limits, time.perf_counter(), None
+        limits, start = self._service.limits, time.perf_counter()
+        statistics = model.statistics[self._transport]
         encoding = request.headers.get("content-encoding", "identity").lower()
         is_plain = encoding == "identity"
 
@@ -117,13 +119,12 @@ class _Routes:
                 reply = await asyncio.get_running_loop().run_in_executor(
                     self._batches, lambda: inference.answer(model, model.current, asked or read())
                 )
-            outcome = Fault.none
         except RequestError as error:
-            outcome = Fault[error.details["fault"]] if "fault" in error.details else None
+            if "fault" in error.details:
+                statistics.add(time.perf_counter() - start, Fault[error.details["fault"]])
             raise
-        finally:
-            if outcome is not None:
-                model.statistics[self._transport].add(time.perf_counter() - start, outcome)
+        statistics.add(time.perf_counter() - start, Fault.none, bool(reply.warning))
+        request.scope[SHARE].hold(len(reply.body))
         if reply.json_length is None:
             return Response(reply.body, media_type="application/json")
         headers = {BINARY_LENGTH: str(reply.json_length)}
@@ -139,15 +140,17 @@ class _Routes:
         return model
 
     async def _body(self, request: Request) -> bytes:
-        most, size, parts = self._service.limits.body, 0, []
-        too_large = RequestError(f"the body is past the limit of {most} bytes", 413)
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large
+        def make_room(size: int) -> None:
+            if size > (most := self._service.limits.body):
+                raise RequestError(f"the body is past the limit of {most} bytes", 413)
+            request.scope[SHARE].hold(size)
+
+        make_room(int(request.headers.get("content-length", 0)))
+        body = bytearray()
         async for part in request.stream():
-            if (size := size + len(part)) > most:
-                raise too_large
-            parts.append(part)
-        return b"".join(parts)
+            make_room(len(body) + len(part))
+            body += part
+        return bytes(body)
 
 
 def application(service: Service, transport: str, batches: Executor) -> ASGIApp:
@@ -172,4 +175,4 @@ def application(service: Service, transport: str, batches: Executor) -> ASGIApp:
     refusals = dict.fromkeys((RequestError, HTTPException, ClientDisconnect), routes.refuse)
     routed = Starlette(routes=table, exception_handlers=refusals)
     routed.router.redirect_slashes = False  # behind a proxy, it would name the wrong address
-    return routes.repeats.ahead_of(routed)
+    return routes.repeats.ahead_of(within_budget(routed, service.budget))
