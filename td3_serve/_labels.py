@@ -1,6 +1,6 @@
 """The labels of a container's parts. Libraries are known by their attributes, and not imported."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +25,14 @@ def is_plain(value: Any) -> bool:
 def labelled(value: Any, is_batch: bool = False) -> Labelled | None:
     """Of a mapping, namedtuple, structured array, Series, data frame or database row.
 
-    A batch may also be a list of such rows. A Series in a batch is a column, and has none.
+    A list of such rows has their labels. A Series in a batch is a column, and has none.
     """
     if is_plain(value):
         return None
     if type(value) in (list, tuple):
-        return _of_rows(value) if is_batch or len(value) == 1 else None
+        if is_batch:
+            return _of_rows(value) if set(map(type, value)) - _PLAIN - {list} else None
+        return _of_rows(value) if value and not is_plain(value[0]) else None
     if isinstance(value, Mapping):
         return Labelled([str(key) for key in value], list(value.values()))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -51,6 +53,18 @@ def labelled(value: Any, is_batch: bool = False) -> Labelled | None:
     if hasattr(kind, "keys") and not is_batch:
         return _of_array(value.keys(), np.asarray(value) if hasattr(kind, "iloc") else list(value))
     return None
+
+
+def row_labels(value: Any) -> list[Any]:
+    """The index of a Series or data frame, or else nothing."""
+    return list(value.index.tolist()) if hasattr(type(value), "iloc") else []
+
+
+def expect_aligned(columns: Iterable[Any]) -> None:
+    """Rows go by position, which is not what Series with the same index in other orders mean."""
+    first, *others = [labels for column in columns if (labels := row_labels(column))] or [[]]
+    if any(other != first and set(other) == set(first) for other in others):
+        raise UsageError("the terms have their rows in different orders. Join them in a data frame")
 
 
 def _of_array(labels: Any, parts: Any) -> Labelled | None:
@@ -75,8 +89,6 @@ def _dotted(label: Any) -> str:
 
 
 def _of_rows(rows: Sequence[Any]) -> Labelled | None:
-    if not set(map(type, rows)) - _PLAIN - {list}:
-        return None
     found = [labelled(row) for row in rows]
     if not (first := next(filter(None, found), None)):
         return None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_serve._labels import Labelled, is_plain, labelled
+from td3_serve._labels import Labelled, expect_aligned, is_plain, labelled, row_labels
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
@@ -69,8 +69,13 @@ class Flattener:
 
     def terms_of(self, batch: Any) -> list[tuple[str, Any]] | None:
         """A batch's parts by their names. None if it goes by position."""
-        found = self._by_name(batch, "", True)
-        return list(self._leaves(found, "", True)) if found else None
+        if found := self._by_name(batch, "", True):
+            terms = list(self._leaves(found, "", True))
+            expect_aligned(value for _, value in terms)
+            return terms
+        if self._names and set(row_labels(batch)) == set(self._names) and batch.ndim == 2:
+            raise UsageError("the batch has a row for each element, not a column: transpose it")
+        return None
 
     def columns(
         self, terms: list[tuple[str, Any]], convert: Callable[[Any, str], Any]

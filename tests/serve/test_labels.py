@@ -57,6 +57,7 @@ STEPS = {
     "nested namedtuples": Terms([3], Leg(2, 1)),
     "namedtuple in a dict": {"leg": Leg(2, 1), "foot": 3},
     "namedtuple in a list": [Flat(3, 1, 2)],
+    "Series in two lists": [[pd.Series(SHUFFLED)]],
     "Series": pd.Series(SHUFFLED),
     "Series of objects": pd.Series(SHUFFLED, dtype=object),
     "nullable Series": pd.Series(SHUFFLED, dtype="Float64"),
@@ -189,8 +190,10 @@ def test_a_batch_of_terms_has_memory_and_may_be_empty(tmp_path):
         ({"leg": np.ones((4, 2))}, "lacks 'foot'"),
         ({}, "lacks 'leg', 'foot'"),
         ([Flat(3, 1, 2), [1, 2, 3]], "row 1 does not have the labels"),
+        (table(normal(3, 3)).T, "transpose it"),
+        (dict(table(normal(2, 3)).items()) | {"leg.hip": pd.Series([5, 6], [1, 0])}, "orders"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_batch_whose_terms_do_not_fit_is_refused(policy, batch, words):
     with pytest.raises(UsageError, match=words):
