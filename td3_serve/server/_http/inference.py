@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._core import Fault, Status, StepWarning
+from td3_serve._core import Fault, Status
 from td3_serve._errors import PolicyError, listing
 from td3_serve._observation import Floats
 from td3_serve._runner import describe_fault
@@ -72,11 +72,15 @@ def _with_new_state(request: Request, state_size: int) -> Request:
     return replace(request, inputs=request.inputs | {"state_in": zeros})
 
 
-def range_warning(version: Version, observations: Floats, status: Status | None = None) -> bytes:
-    """Parameters for the reply, or nothing. A single row's `status` saves the search."""
-    if status is not None and StepWarning.observation_out_of_range not in status.warnings:
+def range_warning(version: Version, rows: Floats, status: Status | None = None) -> bytes:
+    """Parameters for the reply, or nothing. Each row begins with an observation.
+
+    A single row's `status` saves the search: without any warning, it has no element.
+    """
+    if status is not None and status.element is None:
         return b""
     low, high = version.observation_range
+    observations = rows[..., : len(low)]
     outside = (observations < low) | (observations > high)
     if not outside.any():
         return b""

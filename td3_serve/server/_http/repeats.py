@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from td3_serve._core import Fault
 from td3_serve._tokens import admits_bearer
 from td3_serve.server._catalog import Model, Version
 from td3_serve.server._http.inference import OUTPUTS, Reply, ports, range_warning
@@ -87,11 +88,10 @@ class Repeats:
             return None
         if not status.ok:
             return None
-        version = pattern.version
-        warning = range_warning(version, row[: version.contract.observation_size], status)
+        warning = range_warning(pattern.version, row, status)
         head = b"".join((pattern.before, label, pattern.between, warning, pattern.after))
         statistics = pattern.model.statistics[self._transport]
-        statistics.add(time.perf_counter() - start, status.fault, bool(warning))
+        statistics.add(time.perf_counter() - start, Fault.none, bool(warning))
         return Reply(head + tensors.tobytes(), len(head))
 
     def ahead_of(self, application: ASGIApp) -> ASGIApp:
