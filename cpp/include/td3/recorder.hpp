@@ -16,7 +16,7 @@ class Recorder {
   /// Starts with the steps that the runner still holds. Throws td3::Error if the runner has no
   /// `record_steps`, or if the file cannot be made. An existing file is never overwritten.
 #if __has_cpp_attribute(nodiscard) >= 201907L
-  [[nodiscard("a Recorder stops when it is destroyed: keep it in a variable")]]
+  [[nodiscard]]  // a Recorder stops when it is destroyed: keep it in a variable
 #endif
   Recorder(const Runner& runner, const std::filesystem::path& path);
   Recorder(Recorder&&) noexcept;
