@@ -122,7 +122,7 @@ def _folded(findings: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
         )
         for each in findings
     ]
-    counts = Counter(keys)
+    counts = Counter(key for key in keys if key[1] != "left_out")
     groups: dict[object, list[dict[str, Any]]] = {}
     for i, (key, each) in enumerate(zip(keys, findings, strict=True)):
         groups.setdefault(key if counts[key] >= 3 else i, []).append(each)
@@ -131,7 +131,13 @@ def _folded(findings: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
 
 def show_replay(report: dict[str, Any]) -> None:
     """Lines and no table, so that no name is broken."""
+    from td3_serve._replay.left_out import describe
+
     print(f"Replayed {report['rows']:,} rows, with columns matched by {report['matched_by']}.")
+    for key, whose in (("left_out", ""), ("reference_left_out", "the reference's ")):
+        for each in report[key]:
+            if not each["could_be_data"]:  # those are findings
+                print(f"Left out {whose}{describe(each)}.")
     if not report["ranges"]:
         print("The policy has no ranges. To check ranges and units, pass --reference GOOD_LOG.")
     if report["has_memory"] and not report["episode_columns"]:

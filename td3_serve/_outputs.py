@@ -47,7 +47,7 @@ def _format_of(path: Path, kind: Kind) -> str | None:
     return suffix[1:] if is_known else None
 
 
-def _descriptor_of(path: Path) -> int | None:
+def descriptor_of(path: Path) -> int | None:
     """The open file that a name such as /dev/stdout stands for."""
     name = os.path.abspath(path)
     number = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", name)
@@ -76,7 +76,7 @@ class Output:
         self.path = Path(path)
         self._kind, self._force, self._columns = kind, force, columns
         self._inputs = [each for each in inputs if each]
-        self._descriptor = _descriptor_of(self.path)
+        self._descriptor = descriptor_of(self.path)
         self._target = Path(os.path.realpath(path)) if self.path.is_symlink() else self.path
         if self.path.is_dir():
             raise UsageError(f"{path} is a folder. Name a file in it")
@@ -88,10 +88,6 @@ class Output:
         self._expect_replaceable()
         if not self._is_stream():
             self._expect_writable_target()
-
-    @property
-    def is_standard_output(self) -> bool:
-        return self._descriptor == 1
 
     def _facts(self) -> os.stat_result | None:
         try:

@@ -56,7 +56,7 @@ def stamp(path: Path, kind: Kind) -> None:
 
 def _is_as_replay_writes(cell: bytes) -> bool:
     try:
-        return b"%.9g" % struct.unpack("f", struct.pack("f", float(cell))) == cell
+        return b"%.9g" % struct.unpack("f", struct.pack("f", float(cell)))[0] == cell
     except (ValueError, OverflowError):
         return False
 
@@ -68,7 +68,7 @@ def _holds_actions(content: mmap.mmap, columns: Sequence[str]) -> bool:
         names = next(csv.reader([content[: max(end, 0)].decode()]))
     except (UnicodeError, csv.Error):
         return False
-    unnamed = [f"action_{i}" for i in range(len(names))]
+    unnamed = [f"action.{i}" for i in range(len(names))]
     if not names or names not in (list(map(text_cell, columns)), unnamed):
         return False
     first = content[end + 1 : end + _SAMPLE_BYTES].split(b"\n")[:-1]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from td3_serve._errors import UsageError
 from td3_serve._files import write_atomically
+from td3_serve._text import as_text, delimiter_of
 from td3_train._run_folder import METRICS
 
 COLUMNS = (
@@ -24,11 +25,9 @@ Row = dict[str, float]
 def read_metrics(folder: Path) -> list[Row]:
     """Also after a spreadsheet has saved the file. A row that a crash cut short is left out."""
     path = folder / METRICS
-    data = path.read_bytes()
-    wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\0")
-    lines = [line for line in text.splitlines() if line.strip(",;\t ")]
-    delimiter = max(",;\t", key=lines[0].count) if lines else ","
+    with path.open("rb") as raw, as_text(raw) as file:
+        lines = [line for line in file.read().rstrip("\0").splitlines() if line.strip(",;\t ")]
+    delimiter = delimiter_of(lines[0].replace('"', "") if lines else "")
     header, *records = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)) or [[]]
     names = [name.strip().lower() for name in header]
     if "step" not in names:

@@ -1,8 +1,9 @@
 """From a preset, a TOML file and single settings to one Config."""
 
-import codecs
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._text import UNDECODED, as_text
 from td3_train._checkpoint import read_header
 from td3_train._config import DESCRIPTIVE, FIXED_AT_START, Config, warmup
 from td3_train._envs.make import absolute_name
@@ -23,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
 
-_MAX_FILE_BYTES = 1 << 20
+_MAX_CHARACTERS = 1 << 20
 # What other libraries call a setting, where spelling alone would not lead to ours.
 _KNOWN_AS = {
     "lr": "'actor_lr' and 'critic_lr'",
@@ -63,18 +65,29 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Also as editors save it: with a byte order mark, in UTF-16, or with other line ends."""
-    with path.open("rb") as file:
-        data = file.read(_MAX_FILE_BYTES + 1)
-    if len(data) > _MAX_FILE_BYTES:
-        raise UsageError(f"{path} is larger than the limit of {_MAX_FILE_BYTES} bytes")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    with path.open("rb") as raw, as_text(raw) as file:
+        text = file.read(_MAX_CHARACTERS + 1)
+    if len(text) > _MAX_CHARACTERS:
+        raise UsageError(f"{path} is larger than the limit of {_MAX_CHARACTERS} characters")
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        table = tomllib.loads(text.rstrip("\0\x1a"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}{_culprit(text, error)}") from None
+    if UNDECODED in repr(table):  # in a comment, such as a degree sign, it does no harm
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8")
+    return table
+
+
+def _culprit(text: str, error: Exception) -> str:
+    """The line that an error is about, and any character in it that only looks like TOML's."""
+    if not (place := re.search(r"at line (\d+)", str(error))):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1].strip(" \t")
+    odd = next((c for c in line.partition("#")[0] if not (c.isascii() or c.isalnum())), "")
+    if odd == UNDECODED:
+        return ". It is not UTF-8 text: save it as UTF-8"
+    hint = f". It has a {unicodedata.name(odd, 'control character').lower()}" if odd else ""
+    return f": {line[:80]}{hint}"
 
 
 def read_settings(path: Path) -> Settings:

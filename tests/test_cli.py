@@ -3,7 +3,6 @@ import json
 import os
 import pty
 import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -12,22 +11,6 @@ import torch
 from agents import SMALL_FLAGS, TOY_ENVS
 from graphs import nodes_of, onnx_model, saved
 from programs import TD3, td3
-
-from td3_train._main import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """The command within this process, which saves importing torch each time."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["td3", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return call
 
 
 def assert_one_message(result, words):

@@ -1,5 +1,7 @@
 """`td3 replay`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,7 @@ import td3_serve
 from td3_serve._cli.app import (
     BackendOption,
     Float16Option,
+    ForceOption,
     JsonOption,
     PolicyArgument,
     app,
@@ -34,6 +37,7 @@ def replay(
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any finding.")] = False,
     backend: BackendOption = "auto",
     float16: Float16Option = None,
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run logged observations, and name the elements that look wrong.
@@ -42,10 +46,14 @@ def replay(
     Example: td3 replay policy.onnx robot.csv -o actions.csv
     """
     from td3_serve._display import show_replay
+    from td3_serve._outputs import descriptor_of
     from td3_serve._replay import replay
 
     policy = td3_serve.Policy(path, backend, float16_tolerance=float16)
-    report = replay(policy, log, output=output, reference=reference, tolerance=tolerance, plot=plot)
-    (print_json if as_json else show_replay)(report)
+    report = replay(
+        policy, log, output=output, reference=reference, tolerance=tolerance, plot=plot, force=force
+    )
+    with redirect_stdout(sys.stderr if output and descriptor_of(output) == 1 else sys.stdout):
+        (print_json if as_json else show_replay)(report)
     if strict and report["findings"]:
         raise typer.Exit(1)

@@ -9,22 +9,24 @@ from typing import IO, Any
 import numpy as np
 
 from td3_serve._errors import UsageError, text_cell
-from td3_serve._files import replacing
+from td3_serve._libraries import require
 from td3_serve._observation import Doubles
+from td3_serve._outputs import Output, expect_distinct
 from td3_serve._policy import Policy
 from td3_serve._replay import pace, plot as plotting
 from td3_serve._replay.actions import ActionChecks, ActionComparison
 from td3_serve._replay.columns import element_labels
 from td3_serve._replay.findings import Finding, ranked
+from td3_serve._replay.left_out import describe
 from td3_serve._replay.observations import ObservationChecks
 from td3_serve._replay.player import Player
 from td3_serve._replay.sources import Source, TableSource, open_source
 from td3_serve._replay.statistics import Envelope, Statistics
 
 
-def _open_output(path: Path, names: list[str], stack: ExitStack) -> IO[str]:
+def _open_output(output: Output, names: list[str], stack: ExitStack) -> IO[str]:
     file = stack.enter_context(
-        stack.enter_context(replacing(path)).open("w", encoding="utf-8", newline="")
+        stack.enter_context(output.writing()).open("w", encoding="utf-8", newline="")
     )
     csv.writer(file, lineterminator="\n").writerow(map(text_cell, names))
     return file
@@ -44,7 +46,7 @@ def _known_good(path: Path, policy: Policy) -> _KnownGood:
         for steps in source:
             seen.add(steps.observations.astype(np.float64))
             largest = np.fmax(largest, np.fmax.reduce(np.abs(play(steps))))
-        _expect_rows(seen)
+        _expect_rows(seen, source)
     return _KnownGood(seen, largest, source)
 
 
@@ -62,9 +64,10 @@ def _about_the_controller(
     return [*found, *comparison.findings(names)]
 
 
-def _expect_rows(seen: Statistics) -> None:
-    if not seen.rows:
-        raise UsageError("it has no rows")
+def _expect_rows(seen: Statistics, source: Source) -> None:
+    if not seen.rows and not any(each.kind == "dropped" for each in source.findings):
+        reasons = "".join(f". Left out {describe(each)}" for each in source.left_out.reported())
+        raise UsageError(f"it has no rows{reasons}")
 
 
 def replay(
@@ -75,21 +78,21 @@ def replay(
     reference: Path | None = None,
     tolerance: float | None = None,
     plot: Path | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
     contract = policy.contract
-    for written in filter(None, (output, plot)):
-        if written.exists() and any(
-            written.samefile(read) for read in filter(None, (log, reference, policy.path))
-        ):
-            raise UsageError(
-                f"that would overwrite {written}, which is an input. Choose another name"
-            )
-    if output and output.suffix.lower() in (".npy", ".npz"):
-        raise UsageError(f"the actions are written as CSV, which {output} is no name for")
-    if plot:
-        plotting.expect_drawable(plot)
     names = element_labels(contract.observation_names, "obs", contract.observation_size)
     action_names = element_labels(contract.action_names, "action", contract.action_size)
+    inputs = log, reference, policy.path
+    table = (
+        Output(output, "actions", inputs=inputs, force=force, columns=action_names)
+        if output
+        else None
+    )
+    picture = Output(plot, "plot", inputs=inputs, force=force) if plot else None
+    expect_distinct(table, picture)
+    if picture:
+        require("matplotlib")
     good = _known_good(reference, policy) if reference else None
     checks = ObservationChecks(contract, good.observations if good else None)
     play, outputs = Player(policy), ActionChecks(contract, good.largest_actions if good else 0)
@@ -99,7 +102,7 @@ def replay(
         logged = source.logged_actions
         comparison = ActionComparison(contract, logged, tolerance, source.carries_memory)
         envelope = Envelope(len(names) + len(action_names) + len(logged) if plot else 0)
-        file = _open_output(output, action_names, stack) if output else None
+        file = _open_output(table, action_names, stack) if table else None
         for steps in source:
             actions = play(steps)
             outputs.add(steps.observations, actions, checks.seen.rows)
@@ -115,13 +118,18 @@ def replay(
             if file:
                 line = ",".join(["%.9g"] * len(action_names)) + "\n"
                 file.write(line * len(actions) % tuple(actions.ravel().tolist()))
-        _expect_rows(checks.seen)
+        _expect_rows(checks.seen, source)
 
-    others = _about_the_controller(source, comparison, action_names, good.source if good else None)
-    findings = ranked([*checks.findings(names), *outputs.findings(), *others])
-    if plot:
-        panels = plotting.choose_panels(names, action_names, checks, logged, findings)
-        plotting.draw(envelope, panels, plot)
+        reference_source = good.source if good else None
+        others = _about_the_controller(source, comparison, action_names, reference_source)
+        others += source.left_out.findings("log")
+        others += good.source.left_out.findings("reference") if good else ()
+        findings = ranked([*checks.findings(names), *outputs.findings(), *others])
+        if file:
+            file.flush()  # so that a full disk fails before either output is replaced
+        if picture:
+            panels = plotting.choose_panels(names, action_names, checks, logged, findings)
+            picture.write_figure(plotting.draw(envelope, panels), dpi=110)
     largest = comparison.largest.max(initial=0)
     return {
         "rows": checks.seen.rows,
@@ -131,5 +139,7 @@ def replay(
         "episode_columns": source.episode_columns,
         "compared_actions": len(logged),
         "largest_difference": float(largest) if logged and np.isfinite(largest) else None,
+        "left_out": source.left_out.reported(),
+        "reference_left_out": good.source.left_out.reported() if good else [],
         "findings": [finding.reported() for finding in findings],
     }

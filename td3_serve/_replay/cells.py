@@ -8,9 +8,11 @@ import numpy as np
 
 from td3_serve._errors import UsageError
 
-MISSING = re.compile(r"|-+|n/?a|null|none|#[a-z/0]+[!?]?|[+-]?(nan\(\w*\)|1\.#(qnan|ind)\d*)")
+_MISSING = re.compile(r"|-+|n/?a|null|none|#[a-z/0]+[!?]?|[+-]?(nan\(\w*\)|1\.#(qnan|ind)\d*)")
 _NUMBER = re.compile(r"'?[+-]?[.,]?\d[\d.,' ]*(e[+-]?\d+)?|[+-]?(nan|inf)")
 _WORDS = {"true": 1.0, "false": 0.0, "1.#inf": np.inf, "-1.#inf": -np.inf}
+# How Python, NumPy, torch and ROS wrap a list or its numbers when they print it.
+_WRAPPING = re.compile(r"(np\.\w{1,9}|array|tensor)\(('\w', )?|, (dtype|device)=[^,)]*|[][()]")
 _TIDY = str.maketrans(
     {"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " "}
 )
@@ -19,7 +21,7 @@ _TIDY = str.maketrans(
 def read_number(cell: str, mark: str) -> float:
     """`mark` is the file's decimal mark. The other one may only part thousands."""
     text = cell.translate(_TIDY).strip().lstrip("'").lower()
-    if text in _WORDS or MISSING.fullmatch(text):
+    if text in _WORDS or _MISSING.fullmatch(text):
         return _WORDS.get(text, np.nan)
     other = "," if mark == "." else "."
     if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{other} ']\d{{3}})+([{mark}]\d*)?", text):
@@ -29,8 +31,38 @@ def read_number(cell: str, mark: str) -> float:
     return float(text.replace(",", "."))
 
 
-def count_numbers(cells: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell.translate(_TIDY).strip().lower())) for cell in cells)
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell.strip().lower()))
+
+
+def _is_number(cell: str, mark: str) -> bool:
+    try:
+        read_number(cell, mark)
+    except ValueError:
+        return False
+    return True
+
+
+def list_items(cell: str) -> list[str]:
+    text = _WRAPPING.sub(" ", cell)
+    return text.split(";") if ";" in text else text.replace(",", " ").split()
+
+
+def is_list(cell: str) -> bool:
+    """Of numbers: "[0.1, 0.2]", "[0.1 0.2]" or "0.1;0.2"."""
+    items = list_items(cell)
+    if len(items) < (1 if "[" in cell else 2) or all(map(is_missing, items)):
+        return False
+    is_one = _is_number(cell, ".") or _is_number(cell, ",")
+    return not is_one and all(_is_number(item, ".") for item in items)
+
+
+def count_numbers(cells: Iterable[str]) -> int:
+    """A list counts as one."""
+    return sum(
+        bool(_NUMBER.fullmatch(cell.translate(_TIDY).strip().lower())) or is_list(cell)
+        for cell in cells
+    )
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str:

@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from td3_serve import _core
 from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_serve._replay.log import Log
+from td3_serve._text import UNDECODED
 
 _OBSERVATION = ("obs", "observation", "observations")
 _ACTION = ("action", "actions", "act")
@@ -33,10 +35,21 @@ _SECONDS = {
 }
 
 
+@lru_cache(maxsize=1 << 16)
 def _plain(name: str) -> str:
     """Without case, punctuation or a unit: "Joint Pos/Knee (rad)" is "joint.pos.knee"."""
-    name = re.sub(r"\s*[(\[][^()\[\]]*[^\d()\[\]][^()\[\]]*[)\]]\s*$", "", name)
+    unit = re.search(r"[(\[]([^()\[\]]+)[)\]]$", name.rstrip())
+    if unit and not unit[1].isdecimal():
+        name = name[: unit.start()]
     return ".".join(re.findall(r"\d+|[^\W\d_]+", name.casefold()))
+
+
+def is_clock(name: str) -> bool:
+    """Whether a column of this name holds times or counts the rows."""
+    plain = _plain(name)
+    return bool(
+        not plain or "date" in plain or _BOOKKEEPING.fullmatch(plain) or _TIME.fullmatch(plain)
+    )
 
 
 def element_labels(names: Sequence[str] | None, stem: str, size: int) -> list[str]:
@@ -120,7 +133,7 @@ def _count(finder: _Finder, contract: _core.Contract) -> int:
 
 def _prefix(columns: Sequence[str], contract: _core.Contract) -> str:
     """What a logger put before the policy's names, such as a topic."""
-    parts = [_plain(name).split(".") for name in columns]
+    parts = [_plain(name).split(".", 16) for name in columns]
     starts = Counter(".".join(words[:n]) + "." for words in parts for n in range(1, len(words)))
     likely = [start for start, count in starts.most_common(8) if count >= contract.observation_size]
     return max(["", *likely], key=lambda prefix: _count(_Finder(columns, prefix), contract))
@@ -128,6 +141,11 @@ def _prefix(columns: Sequence[str], contract: _core.Contract) -> str:
 
 def count_known(columns: Sequence[str], contract: _core.Contract) -> int:
     return _count(_Finder(columns, _prefix(columns, contract)), contract)
+
+
+def _encoding_hint(log: Log) -> str:
+    is_garbled = any(UNDECODED in name for name in log.columns)
+    return " (its header is not UTF-8: save it as UTF-8)" * is_garbled
 
 
 def _by_position(log: Log, free: list[int], contract: _core.Contract) -> list[int]:
@@ -151,12 +169,13 @@ def _by_position(log: Log, free: list[int], contract: _core.Contract) -> list[in
         return rest
     wanted = listing(element_labels(contract.observation_names, "obs", size), 4)
     found = (
-        f"the columns {listing(log.columns)}"
+        f"the columns {listing(name[:60] for name in log.columns)}"
         if any(log.columns)
         else f"{len(log.columns)} columns without names"
     )
     raise UsageError(
         f"it has {found}, but the policy takes {size} observations. Name them {wanted}"
+        + _encoding_hint(log)
     )
 
 
@@ -164,7 +183,8 @@ def _time(log: Log, free: list[int]) -> tuple[int | None, float | None]:
     for i in free:
         found = _TIME.fullmatch(".".join(re.findall(r"[^\W_]+", log.columns[i].casefold())))
         if found and (not found["unit"] or found["unit"] in _SECONDS):
-            return i, _SECONDS.get(found["unit"])
+            # A micro sign that was not decoded would leave "s".
+            return i, None if UNDECODED in log.columns[i] else _SECONDS.get(found["unit"])
     return None, None
 
 
@@ -178,6 +198,7 @@ def match(log: Log, contract: _core.Contract) -> Columns:
         raise UsageError(
             "it has no column for "
             f"{listing(labels[i] for i in missing)}.{did_you_mean(labels[missing[0]], unused)}"
+            + _encoding_hint(log)
         )
     actions = finder.elements(
         contract.action_names, _ACTION, finder.numbered(_ACTION, contract.action_size)

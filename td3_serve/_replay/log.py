@@ -1,11 +1,14 @@
 """A log as a table of numbers that is read a piece at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from td3_serve._observation import Doubles
+from td3_serve._replay.left_out import LeftOut
 
 MAX_COLUMNS = 100_000
+# A longer name of a column is cut, since matching it would take long.
+MAX_NAME = 1000
 # Numbers in one piece.
 PIECE = 1 << 18
 NOT_A_LOG = "not a log. The order is `td3 replay POLICY LOG`"
@@ -20,3 +23,5 @@ class Log:
     read: Callable[[Sequence[int], Sequence[int]], Iterator[Doubles]]
     # Per column, where they may differ.
     lengths: Sequence[int] | None = None
+    # Whole once all rows are read.
+    left_out: LeftOut = field(default_factory=LeftOut)

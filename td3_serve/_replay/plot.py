@@ -3,19 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from td3_serve._errors import UsageError, printable
-from td3_serve._files import replacing
-from td3_serve._libraries import require
+from td3_serve._errors import printable
 from td3_serve._replay.findings import Finding
 from td3_serve._replay.observations import ObservationChecks
 from td3_serve._replay.statistics import Envelope
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _MOST_PANELS = 40
-_FORMATS = (".png", ".svg", ".pdf")
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,7 @@ def choose_panels(
     return panels[:_MOST_PANELS]
 
 
-def expect_drawable(path: Path) -> None:
-    require("matplotlib")
-    if path.suffix.lower() not in _FORMATS:
-        raise UsageError(f"the plot's name must end in .png, .svg or .pdf, unlike {path}")
-
-
-def draw(envelope: Envelope, panels: Sequence[Panel], path: Path) -> None:
+def draw(envelope: Envelope, panels: Sequence[Panel]) -> "Figure":
     from matplotlib.figure import Figure
 
     across = 1 if len(panels) <= 4 else 2 if len(panels) <= 16 else 4
@@ -82,5 +76,4 @@ def draw(envelope: Envelope, panels: Sequence[Panel], path: Path) -> None:
         if len(axes.get_legend_handles_labels()[1]) > 1:
             axes.legend(fontsize=7, loc="upper right")
     figure.supxlabel("row")
-    with replacing(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=110)
+    return figure

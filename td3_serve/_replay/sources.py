@@ -1,12 +1,15 @@
 """Any kind of log as a stream of steps in the policy's own order."""
 
+import importlib
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from io import BufferedReader
+from io import BufferedReader, RawIOBase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +24,12 @@ from td3_serve._replay import pace
 from td3_serve._replay.arrays import open_arrays
 from td3_serve._replay.columns import count_known, match
 from td3_serve._replay.findings import Finding, Rank
+from td3_serve._replay.left_out import LeftOut
 from td3_serve._replay.log import NOT_A_LOG, Log
 from td3_serve._replay.text import open_text
+
+# The module that unpacks a file, by how the file begins.
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", rb"BZh\d1AY&SY": "bz2", b"\xfd7zXZ\0": "lzma"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class TableSource:
         self.matched_by = "position" if self._columns.by_position else "name"
         self.episode_columns = [log.columns[i] for i in self._columns.boundaries]
         self.findings: list[Finding] = []
+        self.left_out = log.left_out
 
     @property
     def interval(self) -> float | None:
@@ -137,6 +145,7 @@ class RecordingSource:
         self.episode_columns = ["reset"]
         self.carries_memory = contract.state_size > 0 and h.checksum != contract.checksum
         self.findings = list(_terms_out_of_order(h, contract))
+        self.left_out = LeftOut()
         self._intervals, self._last_time = pace.Intervals(), np.nan
 
     @property
@@ -152,14 +161,12 @@ class RecordingSource:
 
     def __iter__(self) -> Iterator[Steps]:
         checksum = checksum_of(self._contract)
-        rows = count = foreign = first = last = 0
+        rows = foreign = 0
+        gaps = recording.Gaps(self._header)
         faults: Counter[int] = Counter()
         onsets: dict[int, tuple[int, int]] = {}  # each fault's first row and step
         for records in recording.read_pieces(self._file, self._header):
-            if not count:
-                first = int(records["step"][0])
-            last = int(records["step"][-1])
-            count += len(records)
+            gaps.add(records["step"])
             times = records["time_ns"] / 1e9
             self._intervals.add(np.diff(times, prepend=self._last_time))
             self._last_time = times[-1]
@@ -186,8 +193,8 @@ class RecordingSource:
             name = Fault(fault).name if fault <= max(Fault) else f"fault {fault}"
             detail = f"{name} in {faults[fault]:,} steps, first in step {step:,}"
             self.findings.append(Finding("runner", "fault", detail, row))
-        if count and (dropped := last - first + 1 - count):
-            detail = f"{dropped:,} steps are missing"
+        if missing := gaps.found():
+            detail = recording.describe_gaps(missing)
             self.findings.append(Finding("recording", "dropped", detail, rank=Rank.remark))
         if foreign:
             detail = f"{foreign:,} rows are of a policy with another checksum"
@@ -197,13 +204,34 @@ class RecordingSource:
 Source = TableSource | RecordingSource
 
 
+class _Unpacked(RawIOBase):
+    """The content of a compressed file."""
+
+    def __init__(self, file: BufferedReader, module: str) -> None:
+        self._stream = importlib.import_module(module).open(file)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._stream.readinto(buffer))
+        except Exception as error:  # each decompressor has kinds of its own
+            raise UsageError(
+                f"it is truncated or damaged ({error}). Unpack what is left, and replay that"
+            ) from None
+
+
 @contextmanager
 def open_source(path: Path, contract: _core.Contract) -> Iterator[Source]:
     """An error while it is read names the file."""
     with ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
-        start = file.peek(64)[:64]
         try:
+            for mark, module in _COMPRESSIONS.items():
+                if re.match(mark, file.peek(64)):
+                    file = BufferedReader(_Unpacked(file, module), 1 << 16)
+            start = file.peek(64)[:64]
             if (kind := file_kind(start)) and not kind.is_log:
                 raise UsageError(f"this is {kind.name}, {NOT_A_LOG}")
             if start.startswith(recording.MAGIC):
@@ -211,8 +239,7 @@ def open_source(path: Path, contract: _core.Contract) -> Iterator[Source]:
             elif start.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
                 yield TableSource(open_arrays(file, start.startswith(b"PK"), stack), contract)
             else:
-                yield TableSource(
-                    open_text(file, start, partial(count_known, contract=contract)), contract
-                )
+                known = partial(count_known, contract=contract)
+                yield TableSource(open_text(file, known), contract)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None

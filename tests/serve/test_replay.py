@@ -144,10 +144,10 @@ def test_arrays_in_each_arrangement(tmp_path, named, form):
 )
 def test_a_log_that_cannot_be_read_is_explained_and_loses_nothing(tmp_path, named, content, words):
     (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
-    (tmp_path / "actions.csv").write_text("earlier")
+    earlier = actions_of(named, written(tmp_path / "good.csv", ROWS))
     with pytest.raises(UsageError, match=words):
         actions_of(named, tmp_path / "log")
-    assert (tmp_path / "actions.csv").read_text() == "earlier"
+    assert np.array_equal(np.loadtxt(tmp_path / "actions.csv", delimiter=",", skiprows=1), earlier)
 
 
 def test_a_last_row_that_was_cut_off_is_left_out(tmp_path, named):
