@@ -7,6 +7,7 @@ from pathlib import Path
 from td3_serve import Client, Policy, Runner
 from td3_serve._bench import measure
 from td3_serve._display import show_latency
+from td3_serve._outputs import Output
 from td3_serve.server import Server
 from td3_train._envs.make import make_env
 from td3_train._envs.stream import Stream
@@ -28,12 +29,14 @@ def _fresh_folder() -> Path:
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
-def demo(out: Path | None, steps: int, seed: int) -> None:
+def demo(out: Path | None, steps: int, seed: int, force: bool = False) -> None:
+    folder = out or _fresh_folder()
+    file = Output(folder / "policy.onnx", "policy", force=force).path  # refused before training
     say(f"1/4 Training on {ENV}")
     run = train(
         ENV,
         "huber",
-        out=out or _fresh_folder(),
+        out=folder,
         steps=steps,
         seed=seed,
         device="cpu",
@@ -42,7 +45,7 @@ def demo(out: Path | None, steps: int, seed: int) -> None:
         action_names=["torque"],
     )
     say("2/4 Exporting")
-    policy = Policy(export(run, run.path / "policy.onnx"))
+    policy = Policy(export(run, file, force=force))
     print(f"Policy: {policy.path}")
 
     say("3/4 Driving the pendulum")

@@ -15,6 +15,7 @@ import numpy as np
 from td3_serve import Policy, Runner, _devices as devices
 from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Flattener
+from td3_serve._outputs import Output
 from td3_train import _run_folder as run_folder
 from td3_train._envs import AnyEnv, single_spaces
 from td3_train._envs.facts import read_facts
@@ -170,7 +171,9 @@ def evaluate(
     device: str = "cpu",
     float16_tolerance: float | None = None,
     video: Path | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
+    film = Output(video, "video", inputs=[source], force=force) if video else None
     subject: _RunSubject | _PolicySubject
     gpu = devices.gpu_named(device)
     device = "cpu" if gpu is None else f"cuda:{gpu}"
@@ -190,7 +193,7 @@ def evaluate(
     with ExitStack() as stack:
         stream = subject.open(stack.enter_context(closing(make_env(name, kwargs))))
         _point_out_differences(subject.expects, stream.env)
-        on_step = stack.enter_context(recording(stream.env, video)) if video else lambda: None
+        on_step = stack.enter_context(recording(stream.env, film)) if film else lambda: None
         cap = max_steps or subject.max_steps or 10_000
         result = run_episodes(
             stream, subject.controller, episodes, seed, cap, on_step, subject.tensor_controller

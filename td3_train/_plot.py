@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from td3_serve._errors import UsageError, did_you_mean
-from td3_serve._files import replacing
 from td3_serve._observation import Doubles
+from td3_serve._outputs import Output
 from td3_train import _run_folder as run_folder
 from td3_train._config import INCIDENTAL
 from td3_train._envs.make import short_name
@@ -95,10 +94,8 @@ def curves(folders: list[Path], metric: str = "eval_return") -> list[Curve]:
     return [_combine(_label(e, experiments), s) for e, s in zip(experiments, series, strict=True)]
 
 
-def draw(lines: list[Curve], metric: str, path: Path) -> None:
-    kind = path.suffix.lower().lstrip(".")
-    if kind not in FigureCanvasBase.get_supported_filetypes():
-        raise UsageError(f"a plot's name must end in .png, .svg, .pdf or the like, unlike {path}")
+def draw(lines: list[Curve], metric: str, path: Path, force: bool = False) -> None:
+    output = Output(path, "plot", force=force)
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     handles = []
@@ -116,5 +113,4 @@ def draw(lines: list[Curve], metric: str, path: Path) -> None:
         text.set_parse_math(False)
     axes.set(xlabel="env steps", ylabel=metric)
     axes.grid(alpha=0.3)
-    with replacing(path) as partial:
-        figure.savefig(partial, format=kind, dpi=130)
+    output.write_figure(figure, dpi=130)

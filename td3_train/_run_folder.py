@@ -1,9 +1,10 @@
 """The folder that holds one run. docs/run-folder.md describes its files."""
 
 import json
+import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -20,6 +21,8 @@ LATEST = "latest.safetensors"
 BEST = "best.safetensors"
 # In a folder of runs.
 SWEEP = "sweep.json"
+# How the files begin that a new run would replace, though they do not show a run.
+RUN_FILES = {VERSIONS: rb'\[\s*\{\s*"from_step"'}
 
 _PACKAGES = ("td3", "torch", "numpy", "gymnasium", "safetensors", "onnx", "onnxruntime", "mujoco")
 
@@ -86,10 +89,34 @@ def sole_writer(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def expect_no_foreign_files(folder: Path, own: Mapping[str, bytes]) -> None:
+    """Before a new run or sweep. `own` has a pattern for how each file begins if td3 wrote it."""
+    for name, start in own.items():
+        if (path := folder / name).is_file():
+            with path.open("rb") as file:
+                if re.match(start, file.read(1 << 16), re.DOTALL):
+                    continue
+        if os.path.lexists(path):
+            raise UsageError(
+                f"that would overwrite {path}, which td3 did not write. Move it, or choose "
+                "another --out"
+            )
+
+
+def _is_half_a_checkpoint(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start[8:].startswith(b'{"__metadata__"') or not start.strip(b"\0")
+
+
 def remove_leftovers(folder: Path) -> None:
     """What a killed writer left half-written: ours, and safetensors' own temporary files."""
-    for pattern in (".*.partial", "tensorboard/.*.partial", ".tmp??????"):
+    names = CONFIG, VERSIONS, METRICS, LATEST, BEST
+    for pattern in (*(f".{name}.*.partial" for name in names), "tensorboard/.*.td3.*.partial"):
         for leftover in folder.glob(pattern):
+            leftover.unlink()
+    for leftover in folder.glob(".tmp??????"):
+        if leftover.is_file() and _is_half_a_checkpoint(leftover):
             leftover.unlink()
 
 

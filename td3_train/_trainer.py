@@ -206,6 +206,7 @@ class _Setup:
             raise UsageError(
                 f"{self.folder} already holds a run. Go on with --resume, or choose another --out"
             )
+        run_folder.expect_no_foreign_files(self.folder, run_folder.RUN_FILES)
 
     def _make(self, name: str | None, config: Config) -> AnyEnv:
         if name is None:

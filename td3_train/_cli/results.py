@@ -9,6 +9,7 @@ from td3_serve._cli.app import (
     BackendOption,
     DeviceOption,
     Float16Option,
+    ForceOption,
     JsonOption,
     app,
     print_json,
@@ -37,6 +38,7 @@ def evaluate(
     device: DeviceOption = "cpu",
     float16: Float16Option = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help=".mp4, .webm or .gif")] = None,
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run episodes without exploration noise, and report their returns.
@@ -65,6 +67,7 @@ def evaluate(
             device=device,
             float16_tolerance=float16,
             video=video,
+            force=force,
         )
     if "checkpoint" in report:
         say(
@@ -89,6 +92,7 @@ def plot(
         Path, typer.Option("--output", "-o", metavar="FILE", help=".png, .svg or .pdf")
     ] = Path("curves.png"),
     metric: Annotated[str, typer.Option(help="A column of metrics.csv.")] = "eval_return",
+    force: ForceOption = False,
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed share a curve, with a band.
 
@@ -97,5 +101,5 @@ def plot(
     """
     from td3_train._plot import curves, draw
 
-    draw(curves(runs, metric), metric, output)
+    draw(curves(runs, metric), metric, output, force)
     print(output)

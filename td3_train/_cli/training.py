@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from td3_serve._cli.app import (
+    ForceOption,
     JsonOption,
     app,
     offering,
@@ -57,6 +58,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="Default: runs/demo.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Env steps to train for.")] = 12_000,
     seed: Annotated[int, typer.Option(min=0, help="Of the training run.")] = 0,
+    force: ForceOption = False,
 ) -> None:
     """Train on Pendulum, export, drive it, and show the latency.
 
@@ -65,7 +67,7 @@ def demo(
     """
     from td3_train._demo import demo
 
-    demo(out, steps, seed)
+    demo(out, steps, seed, force)
 
 
 @app.command()

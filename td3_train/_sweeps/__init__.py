@@ -15,7 +15,7 @@ from td3_train._envs.make import short_name
 from td3_train._reporter import Reporter
 from td3_train._settings import PathLike, Settings, gather, merge
 from td3_train._sweeps.record import Record, as_text, begun, first_difference
-from td3_train._sweeps.summary import Summary, summarize, write_files
+from td3_train._sweeps.summary import SWEEP_FILES, Summary, summarize, write_files
 from td3_train._sweeps.variants import combine
 
 _SEEDS = 3
@@ -126,6 +126,8 @@ def _run(
     def expect_free() -> None:
         if run_folder.holds_run(folder):
             raise UsageError(f"{folder} holds a run. Choose another --out")
+        if not (folder / run_folder.SWEEP).exists():
+            run_folder.expect_no_foreign_files(folder, SWEEP_FILES)
         is_taken = not resume and (folder / run_folder.SWEEP).exists()
         if is_taken and any(begun(folder, Record.read(folder).contenders())):
             raise UsageError(

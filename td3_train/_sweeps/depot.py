@@ -24,7 +24,7 @@ _FILES = (
     run_folder.CONFIG,
     run_folder.LATEST,
 )
-INCOMING = ".incoming"
+INCOMING = ".td3-incoming"
 
 
 def _piece(path: Path, offset: int) -> bytes:

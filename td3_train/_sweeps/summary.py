@@ -12,10 +12,17 @@ from matplotlib.figure import Figure
 
 from td3_serve._errors import printable, text_cell
 from td3_serve._files import replacing, write_atomically
+from td3_serve._own_files import MARK
 from td3_train._sweeps.ranking import Standing
 from td3_train._sweeps.record import as_text, label_of
 
 Row = dict[str, Any]
+# How each file of the summary begins.
+SWEEP_FILES = {
+    "summary.csv": rb"rank,[^\n]*iqm,low,high,seeds,note\n",
+    "trials.csv": rb"rank,[^\n]*seed,return,best_return,run,error\n",
+    "summary.png": rb"\x89PNG.{,99}Software\0" + MARK.encode(),
+}
 _MOST_PLOTTED = 40
 
 
@@ -134,7 +141,7 @@ def _draw(path: Path, summary: Summary) -> None:
     axes.set(ylim=(len(rows) + 0.6, 0.4), xlabel="Return: IQM, its 95% interval, and each seed")
     axes.grid(axis="x", alpha=0.3)
     with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=130)
+        figure.savefig(partial, format="png", dpi=130, metadata={"Software": MARK})
 
 
 def write_files(summary: Summary) -> None:

@@ -42,7 +42,7 @@ def opened_site(folder: Path, env: str, data: Path | None) -> Iterator[Site]:
     finally:
         if depot:
             ray.kill(depot)
-        shutil.rmtree(folder / INCOMING, ignore_errors=True)
+            shutil.rmtree(folder / INCOMING, ignore_errors=True)
 
 
 class _Listener(tune.Callback):
