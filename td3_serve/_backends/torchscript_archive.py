@@ -1,7 +1,7 @@
 """A TorchScript file as named entries, read and checked without torch.
 
-Such a file is a program, and torch would let it read and write files. So its source may only be
-straight-line calls of known tensor functions, and its data may only build tensors.
+Such a file is a program, and torch would let it read and write files. So its source may only
+call known tensor functions and check sizes, without loops, and its data may only build tensors.
 """
 
 import ast
@@ -19,17 +19,23 @@ MAX_ENTRIES = 10_000
 _MAX_SOURCE_BYTES = 1 << 20
 _CONTRACT = "extra/td3."
 
+# All that an export calls, in this release or an earlier one.
 _FUNCTIONS = {
-    *("abs", "add", "addmm", "cat", "clamp", "conv1d", "conv2d", "_convolution", "cos", "div"),
-    *("elu", "erf", "exp", "flatten", "gelu", "layer_norm", "leaky_relu", "linear"),
-    *("log", "matmul", "maximum", "mean", "minimum", "mul", "neg", "permute", "pow", "reciprocal"),
-    *("relu", "reshape", "select", "selu", "sigmoid", "sin", "slice", "softmax", "softplus"),
-    *("sqrt", "squeeze", "sub", "sum", "t", "tanh", "unsqueeze"),
+    *("_convolution", "abs", "acos", "acosh", "add", "addmm", "amax", "amin", "asin", "asinh"),
+    *("atan", "atanh", "cat", "clamp", "clone", "conv1d", "conv2d", "cos", "cosh", "div", "elu"),
+    *("eq", "erf", "erfc", "exp", "expand", "expm1", "flatten", "floor", "fmod", "gather", "ge"),
+    *("gelu", "gt", "layer_norm", "le", "leaky_relu", "linear", "log", "log1p", "logical_and"),
+    *("lt", "matmul", "maximum", "mean", "minimum", "mul", "narrow", "ne", "neg", "permute", "pow"),
+    *("prod", "reciprocal", "relu", "remainder", "reshape", "round", "select", "selu", "sigmoid"),
+    *("silu", "sin", "sinh", "size", "slice", "softmax", "softplus", "sqrt", "squeeze", "sub"),
+    *("sum", "t", "tan", "tanh", "to", "trunc", "unsqueeze", "where"),
 }
+_CALLS = {"ops.prim.RaiseException", *(f"torch.{name}" for name in _FUNCTIONS)}
 _SYNTAX = (
     *(ast.Module, ast.ClassDef, ast.FunctionDef, ast.arguments, ast.arg, ast.Return),
     *(ast.Assign, ast.AnnAssign, ast.Call, ast.keyword, ast.Attribute, ast.Name, ast.Subscript),
     *(ast.Constant, ast.List, ast.Tuple, ast.UnaryOp, ast.USub, ast.Load, ast.Store),
+    *(ast.If, ast.Pass, ast.Expr),
 )
 _DATA_NAMES = re.compile(
     r"__torch__(?!\.torch\.classes)[\w.]* \w+|torch (\w+Storage|device)|collections OrderedDict"
@@ -115,12 +121,11 @@ def _vet_source(source: bytes) -> None:
             raise ValueError(f"it has a {type(node).__name__} statement")
         if isinstance(node, ast.FunctionDef) and node.name != "forward":
             raise ValueError(f"it defines {node.name}")
-        if isinstance(node, ast.Name) and node.id == "torch" and isinstance(node.ctx, ast.Store):
-            raise ValueError("it redefines torch")
-        if isinstance(node, ast.Call):
-            called = ast.unparse(node.func)
-            if not called.startswith("torch.") or called[len("torch.") :] not in _FUNCTIONS:
-                raise ValueError(f"it calls {called}")
+        is_assigned = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        if is_assigned and (name := ast.unparse(node)) in ("torch", "ops"):
+            raise ValueError(f"it redefines {name}")
+        if isinstance(node, ast.Call) and (called := ast.unparse(node.func)) not in _CALLS:
+            raise ValueError(f"it calls {called}")
 
 
 def _vet_data(data: bytes) -> None:
