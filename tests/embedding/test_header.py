@@ -3,15 +3,17 @@
 import ctypes
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from every_step import every_function
 from graphs import episode, imported, nodes_of, normal, onnx_model, saved
 from programs import output_of, td3
 from real_policies import import_real
 
-from td3_serve import Policy, Runner, _core
+from td3_serve import Fault, Policy, Runner, _core
 from td3_serve._errors import UsageError
 from td3_train import export, train
 
@@ -30,6 +32,9 @@ int self_test(void) { return policy_self_test(); }
 void reset(void) { policy_reset(&runner); }
 int step(const float *observation, float *action) {
   return policy_step(&runner, observation, action);
+}
+int step_sized(const float *observation, int observations, float *action, int actions) {
+  return policy_step_sized(&runner, observation, (size_t)observations, action, (size_t)actions);
 }
 long runner_size(void) { return sizeof runner; }
 """
@@ -72,55 +77,7 @@ def test_real_policies_pass_their_self_test_and_agree_with_the_runner(policies, 
 
 
 def test_every_function_and_every_kind_of_step_is_the_runners(tmp_path):
-    table = (Path(__file__).parents[2] / "cpp/src/kernels/elementwise.def").read_text()
-    rows = re.findall(r"^TD3_MAP\((\w+), +(\d), (\w+),", table, re.MULTILINE)
-    lines = [
-        "s = Tanh x",
-        "a = Abs s",
-        "big = Add a one",
-        "t = Transpose x",
-        "p = Less x t",
-        "q = Less s c",
-    ]
-    special = {"Sqrt": "a", "Log": "big", "Acosh": "big"}
-    for op, count, kind in rows:
-        if kind != "inner":
-            inputs = "p q" if kind == "logic" else f"{special.get(op, 's')} t"
-            lines.append(f"{op} = {op} {' '.join(inputs.split()[: int(count)])}")
-    lines += [
-        "Pow = Pow big x",
-        "Gelu = Gelu x",
-        ("Fast = Gelu x", {"approximate": "tanh"}),
-        "Div = Div x big",
-    ]
-    lines += [
-        ("Fmod = Mod x big", {"fmod": 1}),
-        "Where = Where p x s",
-        "Clip = Clip x c one",
-        "Product = MatMul x t",
-    ]
-    lines += [f"{op} = {op} x" for op in ("LogSoftmax", "ReduceMean", "ReduceProd", "ReduceMin")]
-    lines += [
-        "i = ArgMax x",
-        "Mod = Mod i two",
-        "Pick = Gather x i",
-        "Norm = LayerNormalization x big",
-    ]
-    nodes = nodes_of(*lines)
-    results = [node.output[0] for node in nodes if node.output[0][0].isupper()]
-    for name in results:
-        nodes += nodes_of(
-            (f"{name}_f = Cast {name}", {"to": 1}), f"{name}_r = Reshape {name}_f flat"
-        )
-    nodes += nodes_of(("y = Concat " + " ".join(f"{name}_r" for name in results), {"axis": 0}))
-    constants = {
-        "one": np.float32(1),
-        "c": np.float32(0.2),
-        "two": np.array(-2),
-        "flat": np.array([-1]),
-    }
-    model = onnx_model(nodes, {"x": [3, 3]}, {"y": None}, constants, opset=24)
-    policy = imported(saved(model, tmp_path / "m.onnx"))
+    policy = imported(saved(every_function(), tmp_path / "m.onnx"))
     kinds = {step["kind"] for step in _core.PolicyFile(policy.path.read_bytes()).plan()["steps"]}
     assert kinds == {"map", "copy", "product", "reduce", "normalize", "lookup"}
     compiled, rows = Compiled(policy, tmp_path), normal(20, 9)
@@ -152,6 +109,43 @@ def test_fast_math_does_not_lose_a_nan_from_inside_the_network(tmp_path, compile
     policy = imported(saved(model, tmp_path / "m.onnx"))
     compiled = Compiled(policy, tmp_path, "-Ofast", compiler=compiler)
     assert (compiled.step([0]).tolist(), compiled.fault) == ([0], 2)
+
+
+def test_a_wrong_size_is_a_fault_as_in_the_runner(tmp_path, memory_file):
+    compiled = Compiled(Policy(memory_file), tmp_path)
+    held, observation = compiled.step([1, 2]), np.ones(3, np.float32)
+
+    def step(observations, actions):
+        action = np.full(4, 99, np.float32)
+        fault = compiled.library.step_sized(
+            observation.ctypes, observations, action.ctypes, actions
+        )
+        return fault, action[:3].tolist()
+
+    assert step(1, 3) == step(3, 3) == (Fault.wrong_size, held.tolist())
+    assert step(2, 4) == (Fault.wrong_size, [99, 99, 99])
+    assert step(0, 3) == step(2, 3) == (Fault.wrong_size, [0, 0, 10])  # latched
+
+
+@pytest.mark.parametrize("compiler", [("cc", "-std=c99"), ("c++", "-xc++", "-std=c++11")])
+def test_an_array_of_the_wrong_size_stops_the_build(tmp_path, memory_file, compiler):
+    export(memory_file, tmp_path / "policy.h")
+    (tmp_path / "main.c").write_text("""
+        #include "policy.h"
+        static policy_runner runner;
+        int main(void) {
+          const float observation[N] = {0}, *pointer = observation;
+          float action[M];
+        #ifndef __cplusplus
+          policy_step(&runner, (float[]){1, 2}, &action[0]);
+        #endif
+          return policy_step(&runner, observation, action) + policy_step(&runner, pointer, action);
+        }""")
+    for n, m in [(2, 3), (1, 3), (3, 3), (2, 2)]:
+        command = [*compiler, *STRICT, f"-DN={n}", f"-DM={m}", "-fsyntax-only", "main.c"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        is_named = "not have the size that the policy needs" in done.stderr.replace("_", " ")
+        assert is_named == bool(done.returncode) == ((n, m) != (2, 3)), done.stderr
 
 
 def test_the_self_test_notices_a_changed_weight(tmp_path, policy_file):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,15 @@ int main(int count, char** arguments) {
   return td3_runner_step(runner, observation, 3, &action, 1, 0).fault != 1;
 }
 """
+CONTROLLER = """
+#include <td3/runner.hpp>
+int main(int, char** arguments) {
+  td3::Runner runner(td3::Policy::load(arguments[1]));
+  std::vector<double> observation = {1, 0, 0}, action(1);
+  return !runner.step(observation, action).ok() || runner.action_names().at(0) != "torque";
+}
+"""
+OLD_STRINGS = "-D_GLIBCXX_USE_CXX11_ABI=0"
 
 
 def build(source, folder, *options):
@@ -118,7 +128,34 @@ def test_pkg_config_finds_the_static_library(tmp_path, cmake_dir, policy_file):
     by_pkg_config(cmake_dir.parents[1], tmp_path, policy_file)
 
 
-def test_fetched_shared_and_under_the_callers_fast_math(tmp_path, policy_file):
+def failure_of(folder, *flags):
+    """What the compiler or the linker says of a C++ controller."""
+    (folder / "controller.cpp").write_text(CONTROLLER)
+    command = ["c++", "-std=c++17", "controller.cpp", *map(str, flags)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode != 0
+    return done.stderr
+
+
+@pytest.mark.parametrize("flag", ["-D_GLIBCXX_DEBUG", "-D_GLIBCXX_USE_CXX11_ABI=0"])
+def test_a_flag_that_changes_the_abi_stops_the_build_with_the_way_out(
+    tmp_path, cmake_dir, policy_file, flag
+):
+    include, library = cmake_dir.parents[2] / "include", cmake_dir.parents[1] / "libtd3.a"
+    name = flag[1:].partition("=")[0]
+    said = failure_of(tmp_path, flag, f"-I{include}", "-E", "-o", os.devnull)
+    assert re.search(f"differ in -{name}.*from source.*td3.h", said)
+
+    # The source's own headers do not know how the library was built, but the linker does.
+    flags = [flag, f"-I{ROOT}/cpp/include", library, "-ffunction-sections", "-Wl,--gc-sections"]
+    assert re.search(f"rebuild_td3_with_{name}.*C_interface", failure_of(tmp_path, *flags))
+
+    (tmp_path / "check.cpp").write_text(CHECK)
+    output_of("c++", flag, f"-I{include}", "check.cpp", library, "-pthread", cwd=tmp_path)
+    output_of(tmp_path / "a.out", policy_file)
+
+
+def test_fetched_shared_and_under_the_callers_flags(tmp_path, policy_file):
     """FetchContent ends in add_subdirectory, so one build covers both."""
     fetch = (
         f"include(FetchContent)\nFetchContent_Declare(td3 SOURCE_DIR {ROOT} SOURCE_SUBDIR cpp)\n"
@@ -131,7 +168,7 @@ def test_fetched_shared_and_under_the_callers_fast_math(tmp_path, policy_file):
         "-DCMAKE_INSTALL_LIBDIR=lib",
     ]
     options += [
-        f"-DCMAKE_{language}_FLAGS=-Ofast -ffast-math -ffinite-math-only"
+        f"-DCMAKE_{language}_FLAGS=-Ofast -ffast-math -ffinite-math-only {OLD_STRINGS}"
         for language in ("C", "CXX")
     ]
     output_of(build(source, tmp_path / "build", *options) / "check", policy_file)
@@ -145,4 +182,11 @@ def test_fetched_shared_and_under_the_callers_fast_math(tmp_path, policy_file):
     # Loading it must leave the process's floating-point mode alone.
     load = "import ctypes, sys; ctypes.CDLL(sys.argv[1]); assert float('1e-310') / 2 > 0"
     output_of(sys.executable, "-c", load, library / "libtd3.so")
+
+    # This install wants the old string ABI, as it was built with it.
+    include = f"-I{tmp_path}/installed/include"
+    assert "differ in -D_GLIBCXX_USE_CXX11_ABI" in failure_of(tmp_path, include, "-fsyntax-only")
+    link = [library / "libtd3.so", f"-Wl,-rpath,{library}"]
+    output_of("c++", "-std=c++17", OLD_STRINGS, include, "controller.cpp", *link, cwd=tmp_path)
+    output_of(tmp_path / "a.out", policy_file)
     by_pkg_config(library, tmp_path, policy_file)
