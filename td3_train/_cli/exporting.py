@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from td3_serve._cli.app import (
-    app,
-)
+from td3_serve._cli.app import ForceOption, app
 from td3_train._cli.options import ActorOption, CheckpointOption, Source
 
 
@@ -23,6 +21,14 @@ def export(
     prefix: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of a header's symbols. Default: its stem.")
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="env_kwargs.KEY",
+            help="Put this string in the file, though it may be a secret. Repeatable.",
+        ),
+    ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Write a policy file: ONNX, TorchScript, or a C header.
 
@@ -31,4 +37,15 @@ def export(
     """
     from td3_train._exporters import export
 
-    print(export(source, output, checkpoint=checkpoint, actor=actor, static=static, prefix=prefix))
+    print(
+        export(
+            source,
+            output,
+            checkpoint=checkpoint,
+            actor=actor,
+            static=static,
+            prefix=prefix,
+            keep=keep or (),
+            force=force,
+        )
+    )

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,14 @@ import onnx
 
 from td3_serve import Policy, _backends as backends, _core
 from td3_serve._errors import PolicyError, UsageError
-from td3_serve._files import write_atomically
+from td3_serve._outputs import Output
 from td3_train import _run_folder as run_folder
 from td3_train._agent import Agent
 from td3_train._exporters.actor import actor_policy
 from td3_train._exporters.contract import read_entries, write_entries
 from td3_train._exporters.header import prefix_from, to_header
+from td3_train._exporters.portable import make_portable, make_static
+from td3_train._exporters.privacy import remove_secrets
 from td3_train._exporters.torchscript import to_torchscript
 from td3_train._reporter import say
 from td3_train._trained import TrainedActor
@@ -31,12 +34,6 @@ def _read_policy(path: Path) -> onnx.ModelProto:
             f"{path} has no contract. Give it one with `td3 import {path} -o policy.onnx`"
         )
     return onnx.load_model_from_string(path.read_bytes())
-
-
-def _fix_batch(model: onnx.ModelProto) -> None:
-    for port in [*model.graph.input, *model.graph.output]:
-        port.type.tensor_type.shape.dim[0].dim_value = 1
-    write_entries(model, read_entries(model))
 
 
 def _warn_of_surprises(trained: TrainedActor, checkpoint: str) -> None:
@@ -60,6 +57,8 @@ def export(
     actor: str = "main",
     static: bool = False,
     prefix: str | None = None,
+    keep: Collection[str] = (),
+    force: bool = False,
 ) -> Path:
     """Do what `td3 export` does. The extension of `output` chooses ONNX, TorchScript or C.
 
@@ -71,24 +70,31 @@ def export(
         raise UsageError(f"the output's name must end in .onnx, .pt or .h, unlike {output}")
     if prefix is not None and kind != ".h":
         raise UsageError("--prefix is for the symbols of a .h file")
+    keep = [keep] if isinstance(keep, str) else keep
+    inputs = [None if isinstance(source, Agent) else source]
+    out = Output(output, "header" if kind == ".h" else "policy", inputs=inputs, force=force)
 
     if isinstance(source, Agent):
         if checkpoint:
             raise UsageError("an Agent has no checkpoints to choose from: it is exported as it is")
-        model = actor_policy(source._actor(actor))
+        model = actor_policy(source._actor(actor), keep=keep)
     elif run_folder.is_training_output(Path(source)):
         name, file = run_folder.locate(Path(source), checkpoint)
         trained = TrainedActor.load(file, actor).described_by(Path(source))
         say(f"Took the {name} checkpoint: the {actor} actor at step {trained.steps}")
         _warn_of_surprises(trained, name)
-        model = actor_policy(trained, name)
+        model = actor_policy(trained, name, keep)
     elif checkpoint or actor != "main":
         raise UsageError("--checkpoint and --actor choose within a run, and this is a policy file")
     else:
         model = _read_policy(Path(source))
+        if kind != ".h":  # a header takes none of the metadata, and names this file's checksum
+            make_portable(model)
+            write_entries(model, remove_secrets(model, read_entries(model), keep))
 
     if static:
-        _fix_batch(model)
+        make_static(model)
+        write_entries(model, read_entries(model))
     data = to_torchscript(model) if kind == ".pt" else model.SerializeToString()
     try:
         backends.load(data)
@@ -101,5 +107,5 @@ def export(
             f"Flash: {header.constant_bytes:,} bytes of constants, and a few KB of code. "
             f"RAM: {header.runner_bytes:,} bytes for each runner, and as much for the self-test"
         )
-    write_atomically(output, data)
+    out.write(data)
     return output

@@ -1,6 +1,7 @@
 """A trained actor as a policy: its graph, and its contract."""
 
 import json
+from collections.abc import Collection
 from importlib.metadata import version
 
 import numpy as np
@@ -8,7 +9,8 @@ import onnx
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Floats
-from td3_train._envs.make import is_plain, short_name
+from td3_train._envs.arguments import EnvArguments
+from td3_train._envs.make import short_name
 from td3_train._exporters.contract import ContractDraft, seal
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._spaces import round_inward
@@ -93,17 +95,15 @@ def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
         source["normalizer"] = "in the graph"
     if checkpoint:
         source["checkpoint"] = checkpoint
-    if config.env_kwargs:
-        plain = {name: value for name, value in config.env_kwargs.items() if is_plain(value)}
-        source["env_kwargs"] = json.dumps(plain, sort_keys=True)
-        if others := config.env_kwargs.keys() - plain.keys():  # they may hold a local path
-            source["env_kwargs_left_out"] = json.dumps(sorted(others))
+    source |= EnvArguments(config.env_kwargs).entries()  # `seal` takes the secrets out
     if actor.interface.wrappers:
         source["wrappers"] = json.dumps(actor.interface.wrappers)
     return source
 
 
-def actor_policy(actor: TrainedActor, checkpoint: str | None = None) -> onnx.ModelProto:
+def actor_policy(
+    actor: TrainedActor, checkpoint: str | None = None, keep: Collection[str] = ()
+) -> onnx.ModelProto:
     """The check actions come from training's own code in float64, not from the graph."""
     interface, statistics = actor.interface, actor.statistics
     observations = _typical_observations(actor)
@@ -125,4 +125,5 @@ def actor_policy(actor: TrainedActor, checkpoint: str | None = None) -> onnx.Mod
         observations,
         actions,
         min(max(8, actor.config.history + 2), _SAMPLES),
+        keep,
     )

@@ -1,7 +1,7 @@
 """Writes the contract. Its one reader is C++; docs/policy-file.md specifies it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from td3_serve import _backends as backends, _core
 from td3_serve._errors import PolicyError
 from td3_serve._observation import Doubles, Floats
+from td3_train._exporters.portable import make_portable
+from td3_train._exporters.privacy import remove_secrets
 
 # Of the action scale: the least tolerance that a file stores, and the most.
 _LEAST_TOLERANCE = 1e-5
@@ -147,27 +149,23 @@ def _round_up(values: Doubles) -> Doubles:
     return np.array([float(f"{value:.2g}") for value in np.ceil(values / unit - 1e-6) * unit])
 
 
-def _name_nodes(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime 1.18 names a fused node after its parts, and refuses a name that repeats."""
-    taken = {node.name for node in graph.node}
-    for i, node in enumerate(graph.node):
-        if not node.name:
-            node.name = f"{node.op_type}_{i}"
-            while node.name in taken:
-                node.name += "_"
-
-
 def seal(
-    model: onnx.ModelProto, draft: ContractDraft, observations: Floats, actions: Doubles, rows: int
+    model: onnx.ModelProto,
+    draft: ContractDraft,
+    observations: Floats,
+    actions: Doubles,
+    rows: int,
+    keep: Collection[str] = (),
 ) -> onnx.ModelProto:
     """Give `model` its contract. `actions` are the source's in float64, as one episode.
 
     All of them measure the float32 error, and the first `rows` become the check vectors.
+    The file gets the lowest opset that it needs, and no secret but those named in `keep`.
     """
     if not np.isfinite(actions).all():
         raise PolicyError("the source computes NaN or infinity for ordinary observations")
-    _name_nodes(model.graph)
-    entries = _entries(draft, port_sizes(model)) | {
+    make_portable(model)
+    entries = remove_secrets(model, _entries(draft, port_sizes(model)), keep) | {
         "td3.check.observations": _numbers(observations[:rows]),
         # Twelve digits: the last bits of a float64 product differ from machine to machine.
         "td3.check.actions": json.dumps([float(f"{a:.12g}") for a in actions[:rows].ravel()]),

@@ -53,8 +53,29 @@ def needed(graph: onnx.GraphProto, outputs: Iterable[str]) -> set[str]:
     return found - {""}
 
 
+def remove_unused_constants(graph: onnx.GraphProto) -> None:
+    used = {name for node in nodes(graph) for name in node.input}
+    used |= {port.name for each in graphs(graph) for port in [*each.input, *each.output]}
+    for i in reversed(range(len(graph.initializer))):
+        if graph.initializer[i].name not in used:
+            del graph.initializer[i]
+
+
+def remove_notes(graph: onnx.GraphProto) -> None:
+    """Those of exporters, such as stack traces, may hold local paths."""
+    parts: list[Any] = [*tensors(graph)]
+    for each in graphs(graph):
+        parts += [each, *each.input, *each.output, *each.value_info, *each.node]
+    for part in parts:
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+    for attribute in (attribute for node in nodes(graph) for attribute in node.attribute):
+        attribute.ClearField("doc_string")
+
+
 def rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
-    """Rename every value, and drop the notes of exporters, which may hold local paths."""
+    """Rename every value, and drop the names of nodes and the notes of exporters."""
+    remove_notes(graph)
     for each in graphs(graph):
         each.name = "graph"
         del each.value_info[:]
@@ -64,6 +85,3 @@ def rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
             node.ClearField("name")
             for names in (node.input, node.output):
                 names[:] = [name and new_name(name) for name in names]
-        for part in [each, *each.input, *each.output, *each.initializer, *each.node]:
-            part.ClearField("doc_string")
-            part.ClearField("metadata_props")

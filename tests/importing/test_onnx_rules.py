@@ -10,7 +10,6 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import set_external_data
 
 from td3_serve import Policy, PolicyError
-from td3_serve._errors import UsageError
 from td3_train import export
 
 W = normal(3, 2)
@@ -33,18 +32,19 @@ def doubling(source, result):
     )
 
 
-@pytest.mark.parametrize(("opset", "ir_version"), [(7, 7), (14, 7), (15, 8), (19, 9), (21, 10)])
-def test_the_ir_version_is_the_oldest_that_has_the_opset(tmp_path, opset, ir_version):
-    policy = policy_of(model_of("y = MatMul x w", opset=opset), tmp_path)
-    assert onnx.load(policy.path).ir_version == ir_version
+@pytest.mark.parametrize("opset", [7, 14, 15, 19, 21])
+def test_the_opset_and_ir_version_are_those_that_the_graph_needs(tmp_path, opset):
+    model = onnx.load(policy_of(model_of("y = MatMul x w", opset=opset), tmp_path).path)
+    assert (model.opset_import[0].version, model.ir_version) == (13, 7)
 
 
 @ON_ONNX_RUNTIME
-def test_the_ir_version_also_covers_the_machine_learning_opset(tmp_path):
+def test_the_machine_learning_opset_is_lowered_too(tmp_path):
     model = model_of("h = MatMul x w")
     model.graph.node.append(doubling("h", "y"))
     model.opset_import.add(domain="ai.onnx.ml", version=3)
-    assert onnx.load(policy_of(model, tmp_path).path).ir_version == 8
+    written = onnx.load(policy_of(model, tmp_path).path)
+    assert ([each.version for each in written.opset_import], written.ir_version) == ([13, 1], 7)
 
 
 @pytest.mark.parametrize(("dtype", "opset"), [("float64", 13), ("float16", 13), ("float32", 7)])
@@ -125,8 +125,8 @@ def test_torchscript_has_an_operators_defaults_and_all_its_axes(tmp_path, line):
     np.testing.assert_allclose(script(OBS), policy(OBS), atol=1e-6)
 
 
-def test_torchscript_names_an_operator_whose_optional_output_it_lacks(tmp_path):
+def test_torchscript_has_an_operators_optional_outputs(tmp_path):
     lines = "h mean = LayerNormalization x one", "y = Add h mean"
     policy = policy_of(model_of(*lines, opset=17, one=np.ones(3, np.float32)), tmp_path)
-    with pytest.raises(UsageError, match="form of LayerNormalization"):
-        export(policy.path, tmp_path / "p.pt")
+    script = Policy(export(policy.path, tmp_path / "p.pt"))
+    np.testing.assert_allclose(script(OBS), policy(OBS), atol=1e-5)

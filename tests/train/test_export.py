@@ -8,12 +8,14 @@ import onnx
 import pytest
 import torch
 from agents import SMALL, TOY_ENVS, box, set_output, small_agent, uneven_agent
-from graphs import plain_actions
+from graphs import plain_actions, plain_session
 from gymnasium.spaces import Box, Dict
 from programs import td3
 
 from td3_serve import Policy, PolicyError, Runner
+from td3_serve._errors import UsageError
 from td3_train import export, train
+from td3_train._cli import app
 
 
 def test_e1_action_scaling_is_in_the_graph(tmp_path):
@@ -101,6 +103,15 @@ def test_the_file_is_plain_onnx_for_old_runtimes(memory_file):
     assert entries["td3.check.tolerance"] == "[2e-05, 5e-06, 0.0001]"
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_onnx_runtime_refuses_an_observation_of_another_size(tmp_path, static):
+    agent = small_agent(Box(-9, 9, (4,)), normalize_observations=True)
+    session = plain_session(export(agent, tmp_path / "p.onnx", static=static))
+    for shape in [(1, 1), (4, 1), (1,), (1, 5)]:
+        with pytest.raises(Exception, match="INVALID_ARGUMENT"):
+            session.run(None, {"obs": np.ones(shape, np.float32)})
+
+
 def test_static_fixes_the_batch(run, tmp_path):
     graph = onnx.load(export(run, tmp_path / "p.onnx", static=True)).graph
     assert [p.type.tensor_type.shape.dim[0].dim_value for p in (*graph.input, *graph.output)] == [
@@ -136,7 +147,7 @@ def test_an_actor_that_float32_cannot_compute_is_refused(tmp_path):
         agent.observe(row, [0], 0.0, row, False, False)
     (tmp_path / "p.onnx").write_bytes(b"the old policy")
     with pytest.raises(PolicyError, match="normalize_observations"):
-        export(agent, tmp_path / "p.onnx")
+        export(agent, tmp_path / "p.onnx", force=True)
     assert (tmp_path / "p.onnx").read_bytes() == b"the old policy"
 
 
@@ -193,3 +204,35 @@ def test_either_oparl_actor_and_either_checkpoint_can_be_exported(tmp_path, run)
     assert actions[0] != actions[2]
     with pytest.raises(ValueError, match="no optimistic actor"):
         export(run, tmp_path / "p.onnx", actor="optimistic")
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt", ".h"])
+def test_only_its_own_earlier_output_is_replaced_without_force(
+    policy_file, memory_file, tmp_path, suffix
+):
+    out = tmp_path / f"p{suffix}"
+    out.write_text("somebody's work")
+    with pytest.raises(UsageError, match="--force"):
+        export(policy_file, out)
+    assert out.read_text() == "somebody's work"
+    ours = export(policy_file, out, force=True).read_bytes()
+    assert export(memory_file, out).read_bytes() not in (ours, b"somebody's work")
+
+
+def test_the_source_is_not_replaced_without_force(policy_file, tmp_path):
+    source = export(policy_file, tmp_path / "p.onnx")
+    command = ["export", str(source), "--static", "-o", str(source)]
+    with pytest.raises(UsageError, match="an input"):
+        app(command, standalone_mode=False)
+    assert source.read_bytes() == policy_file.read_bytes()
+    app([*command, "--force"], standalone_mode=False)
+    assert onnx.load(source).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
+
+
+def test_a_static_export_takes_the_same_steps_to_the_same_actions(memory_file, tmp_path):
+    static = Policy(export(memory_file, tmp_path / "p.onnx", static=True))
+    again = export(static.path, tmp_path / "q.onnx", static=True)
+    assert again.read_bytes() == static.path.read_bytes()
+    assert static._loaded.core.layers == Policy(memory_file)._loaded.core.layers
+    rows = static.contract.check_observations * 1000  # to the bounds
+    np.testing.assert_array_equal(plain_actions(again, rows), plain_actions(memory_file, rows))

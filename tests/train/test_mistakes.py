@@ -1,7 +1,6 @@
 """What a new user gets wrong on the way from an env file to a policy."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -53,16 +52,6 @@ def test_other_names_are_not_taken_in_silence():
         small_agent(Tuple([TERMS]), observation_names=["vx", "vz", "charge"])
     agent = small_agent(TERMS, observation_names=["vel.1", "vel.0", "battery"])
     assert agent._interface.observations.names == ("battery", "vel.0", "vel.1")
-
-
-def test_a_path_among_the_envs_arguments_costs_only_itself(drone):
-    policy = export(drone(env_kwargs={"model": "/lab/arm.xml", "pay": 5}, safe_action=9), "p.onnx")
-    assert b"/lab" not in policy.read_bytes()
-    with pytest.warns(UserWarning, match="--set env_kwargs.model="):
-        assert evaluate(policy, env="drone.py:Drone")["mean_return"] == 5
-    with warnings.catch_warnings(action="error"):
-        given = {"model": "arm.xml"}
-        assert evaluate(policy, env="drone.py:Drone", env_kwargs=given)["mean_return"] == 15
 
 
 def test_another_period_is_pointed_out(drone):

@@ -53,6 +53,8 @@ std::vector<Rule> make_rules() {
       {centred / spread(deviation), std::nullopt},
       {x * of(Op::Sigmoid, x), Map{Op::Swish, 1}},
       {x * of(Op::Tanh, of(Op::Softplus, x)), Map{Op::Mish}},
+      {x * of(Op::Sigmoid, x * of(Op::MulAdd, x * x, number(0.0713548163f), number(1.59576912f))),
+       Map{Op::GeluTanh}},
       {x / (one + of(Op::Abs, x)), Map{Op::Softsign}},
       {of(Op::Min, of(Op::Max, x, y), z), Map{Op::MaxMin}, true},
       {of(Op::Max, of(Op::Min, x, y), z), Map{Op::MinMax}, true},
