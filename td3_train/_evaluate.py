@@ -1,6 +1,5 @@
 """`td3 eval`: a run's or a policy file's returns in an env."""
 
-import json
 import math
 import warnings
 from collections.abc import Mapping
@@ -18,8 +17,9 @@ from td3_serve._observation import Flattener
 from td3_serve._outputs import Output
 from td3_train import _run_folder as run_folder
 from td3_train._envs import AnyEnv, single_spaces
+from td3_train._envs.arguments import EnvArguments
 from td3_train._envs.facts import read_facts
-from td3_train._envs.make import is_plain, make_env, short_name
+from td3_train._envs.make import make_env, short_name
 from td3_train._envs.stream import Stream
 from td3_train._envs.wrappers import unwrap
 from td3_train._episodes import Controller, TensorController, cap_notice, run_episodes
@@ -41,8 +41,7 @@ class _RunSubject:
         self.controller, self.tensor_controller = trained.controller, trained.tensor_controller
         self.report: dict[str, Any] = {"checkpoint": name, "step": trained.steps, "actor": actor}
         self.max_steps: int | None = trained.config.eval_max_steps
-        self.env, self.env_kwargs = trained.config.env, trained.config.env_kwargs
-        self.left_out: list[str] = []
+        self.env = trained.config.env
         observations, actions = trained.interface.observations, trained.interface.actions
         self.expects = EnvFacts(
             None if observations.terms else observations.names,
@@ -53,6 +52,9 @@ class _RunSubject:
         # Only the config, which is the user's to read and edit, may name code to run.
         config = path / run_folder.CONFIG
         self.trusted_env = read_settings(config).get("env") if config.is_file() else None
+
+    def env_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._actor.config.env_kwargs, **given}
 
     def open(self, env: AnyEnv) -> Stream:
         env = unwrap(env).env
@@ -71,13 +73,9 @@ class _PolicySubject:
         contract, source = policy.contract, policy.contract.source
         self.expects = EnvFacts(contract.observation_names, contract.action_names, contract.period)
         self.env = source.get("env")
-        try:
-            self.env_kwargs = dict(json.loads(source.get("env_kwargs", "{}")))
-            self.left_out = list(map(str, json.loads(source.get("env_kwargs_left_out", "[]"))))
-        except (ValueError, TypeError):
-            self.env, self.env_kwargs, self.left_out = None, {}, []
-        if not is_plain(self.env_kwargs):
-            self.env, self.env_kwargs = None, {}
+
+    def env_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return EnvArguments.of(self._policy.contract.source).completed_by(given)
 
     def controller(self) -> Controller:
         return Runner(self._policy).step
@@ -128,15 +126,7 @@ def _choose_env(
         raise UsageError(f"name the env with --env.{hint}")
     if subject.env is None or short_name(name) != short_name(subject.env):
         return name, dict(kwargs)
-    if lacking := [key for key in subject.left_out if key not in kwargs]:
-        message = (
-            f"it was trained with the env_kwargs {listing(lacking)}, which a policy file does not "
-            f"hold, since they may be local paths. Give --set env_kwargs.{lacking[0]}=..."
-        )
-        if not given:
-            raise UsageError(message)
-        warnings.warn(message, stacklevel=3)
-    return name, {**subject.env_kwargs, **kwargs}
+    return name, subject.env_kwargs(kwargs)
 
 
 def _point_out_differences(ours: EnvFacts, env: AnyEnv) -> None:
