@@ -9,7 +9,8 @@ if(TD3_PYTHON)
 endif()
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/td3)
 
-install(DIRECTORY include/td3 DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/td3 DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
+  PATTERN library_abi.hpp EXCLUDE)
 set(abi_header ${CMAKE_CURRENT_BINARY_DIR}/library_abi.hpp)
 install(CODE "set(library [[$<TARGET_FILE:td3>]])\nset(header [[${abi_header}]])")
 install(SCRIPT cmake/library_abi.cmake)

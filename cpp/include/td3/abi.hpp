@@ -4,10 +4,10 @@
 
 #include <string>  // any header of the standard library defines its macros
 
-// An install records how its library was built, so that the compiler can explain a mismatch.
-#if __has_include("library_abi.hpp")
-#include "library_abi.hpp"
+#include "td3/library_abi.hpp"
 
+// An install records how its library was built, so that the compiler can explain a mismatch.
+#ifdef TD3_LIBRARY_LIBCXX
 // clang-format off
 #if defined(_LIBCPP_VERSION) != TD3_LIBRARY_LIBCXX
 #error "This program and the installed td3 differ in -stdlib=libc++. Build td3 from source with your flags (add_subdirectory or FetchContent), or use its C interface, <td3/td3.h>"

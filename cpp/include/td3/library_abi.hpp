@@ -1,0 +1,2 @@
+// An install replaces this with a record of how its library was built. See abi.hpp.
+#pragma once
