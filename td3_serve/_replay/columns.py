@@ -1,6 +1,7 @@
 """Finds a policy's observations and actions among the columns of a log."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -41,14 +42,17 @@ def _plain(name: str) -> str:
     unit = re.search(r"[(\[]([^()\[\]]+)[)\]]$", name.rstrip())
     if unit and not unit[1].isdecimal():
         name = name[: unit.start()]
-    return ".".join(re.findall(r"\d+|[^\W\d_]+", name.casefold()))
+    return ".".join(re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFC", name).casefold()))
 
 
 def is_clock(name: str) -> bool:
     """Whether a column of this name holds times or counts the rows."""
     plain = _plain(name)
     return bool(
-        not plain or "date" in plain or _BOOKKEEPING.fullmatch(plain) or _TIME.fullmatch(plain)
+        not plain
+        or re.search(r"\bdate", plain)
+        or _BOOKKEEPING.fullmatch(plain)
+        or _TIME.fullmatch(plain)
     )
 
 

@@ -1,7 +1,6 @@
 """Finds a text log's header among its first records, and from it the log's columns."""
 
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from statistics import mode
@@ -10,10 +9,7 @@ from td3_serve._errors import UsageError
 from td3_serve._replay.cells import count_numbers, is_list, is_missing, list_items
 from td3_serve._replay.columns import is_clock
 from td3_serve._replay.log import MAX_COLUMNS, MAX_NAME
-from td3_serve._replay.records import PLAIN_COMMENT, Record
-
-# Counts the names in a row that the policy has, to tell the header from a title.
-Known = Callable[[Sequence[str]], int]
+from td3_serve._replay.records import PLAIN_COMMENT, Known, Record
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,23 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from statistics import mode
 
 from td3_serve._errors import UsageError
-from td3_serve._replay.cells import count_numbers, is_list
+from td3_serve._replay.cells import count_numbers, is_list, is_missing
+from td3_serve._replay.log import MAX_NAME
 from td3_serve._text import delimiter_of
 
 Record = tuple[int, list[str]]
+# Counts the names in a row that the policy has, to tell the header from a title.
+Known = Callable[[Sequence[str]], int]
 
 # Without the space or the number, it may be a label, such as "#2".
-PLAIN_COMMENT = re.compile(r"\s*(#|%|//)+(\s|[-+]?\d*[.:-]\d|$)")
+PLAIN_COMMENT = re.compile(r"\s*(#|%|//)[#%/]*(\s|[-+]?\d*[.:-]\d|$)")
 _MOST_LINES_IN_A_CELL = 1000
+_MOST_TITLES = 100
 _UNQUOTED_LIST = re.compile(r'"[^"]*"|(\[{1,3} *[-+.\dnN][^]["]*\]{1,3})')
 
 
@@ -27,23 +31,29 @@ def _masked(line: str) -> str:
 
 def _numbers_in(line: str) -> str:
     """Its longest run of numbers, with what parts them."""
-    run: str = max(re.findall(r"[-+.\d\t;|, ]+", line), key=len, default="")
-    inner = run.strip("\t;|, ")
-    return inner if re.search(r"[\t;|,]|\d +[-+.\d]", inner) else run
+    return max(re.findall(r"\d[-+.\d\t;|, ]*", _masked(line)), key=len, default="")
 
 
-def _delimiter(sample: list[str]) -> str:
-    """The sniffer gets the numbers of a typical row, since titles and notes would mislead it."""
-    lines = [_masked(line) for line in sample if line.strip() and not PLAIN_COMMENT.match(line)]
-    rows = sorted((x for x in lines if re.search(r"\d", x)), key=lambda x: len(_numbers_in(x)))
-    row = rows[len(rows) * 3 // 4] if rows else ""
-    delimiter = delimiter_of(_numbers_in(row))
-    # What the header lacks is within a cell: a list's semicolon, or a decimal comma.
-    if lines and not any(delimiter in x and re.search(r"[^\W\d]{2}", x) for x in lines[:20]):
-        other = delimiter_of(lines[0])
-        if delimiter not in lines[0] and lines[0].count(other) == row.count(other) > 0:
-            return other
-    return delimiter
+def _delimiter(sample: list[str], known: Known) -> str:
+    """The sniffer gets the header, or else a typical row: titles and notes would mislead it."""
+
+    def count_names(line: str) -> int:
+        cells = line.strip("#% ").split(delimiter_of(_masked(line)))
+        names = [cell.strip('" ')[:MAX_NAME] for cell in cells]
+        return known(names) or known([f"{name}.0" for name in names])  # as a list's first
+
+    rows = [line for line in sample if re.search(r"\d", line) and not PLAIN_COMMENT.match(line)]
+    titles = [
+        line for line in sample if line.strip() and not re.search(r"(?<![\w.])\d+[.,]\d", line)
+    ]
+    scores = {line: count_names(line) for line in titles[:_MOST_TITLES]}
+    if any(scores.values()):
+        header = max(scores, key=scores.__getitem__)
+        delimiter = delimiter_of(_masked(header.strip("#% ")))
+        if any(delimiter in _masked(row) for row in rows[-3:] if row != header):
+            return delimiter
+    runs = sorted(map(_numbers_in, rows), key=lambda run: len(re.findall(r"[-.\d]+", run)))
+    return delimiter_of(runs[len(runs) * 3 // 4] if runs else "")
 
 
 def _is_wrapped_list(cell: str) -> bool:
@@ -54,8 +64,8 @@ def _is_wrapped_list(cell: str) -> bool:
 class Splitter:
     """A line is one record. Only a quoted cell that cannot hide a row goes on over several."""
 
-    def __init__(self, sample: list[str]) -> None:
-        self.delimiter = _delimiter(sample)
+    def __init__(self, sample: list[str], known: Known) -> None:
+        self.delimiter = _delimiter(sample, known)
         self._separator = self.delimiter.strip(" ") or None
         rows = (self._parse([line]) or [] for line in sample if not PLAIN_COMMENT.match(line))
         shapes = [(numbers, len(cells)) for cells in rows if (numbers := count_numbers(cells))]
@@ -86,7 +96,8 @@ class Splitter:
 
     def _is_a_row(self, line: str) -> bool:
         numbers = count_numbers(cells := self._literally(line))
-        return 2 * numbers > self._numbers or (numbers > 0 and len(cells) >= self._width)
+        has_values = numbers > 0 or any(map(is_missing, cells))
+        return 2 * numbers > self._numbers or (has_values and len(cells) >= self._width)
 
     def _has_two_ditto_marks(self, line: str, cells: list[str]) -> bool:
         """They read as one quoted cell that begins and ends with a delimiter."""

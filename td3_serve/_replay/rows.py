@@ -18,7 +18,7 @@ from td3_serve._replay.records import PLAIN_COMMENT, Record
 
 _COMMENT = re.compile(r"\s*(#|%|//)")
 _TOTAL = re.compile(
-    r"(?i)\s*((?P<surely>grand |sub)?totals?|sum|mean|average|median|min(imum)?|max(imum)?"
+    r"(?i)\s*((grand |sub)?totals?|sum|mean|average|median|min(imum)?|max(imum)?"
     r"|std(ev)?|count)[ :]*$"
 )
 # A first cell with which a line of numbers may still be no row.
@@ -56,8 +56,10 @@ class RowReader:
         )
         self._least_width = max(self._cells[-1] + 1, self._usual_width())
         firsts = [cells[0] for cells in table.rows if not _SUSPECT.match(cells[0])]
-        self._may_be_labelled = self._cells[0] > 0 and not is_clock(table.names[0])
-        self._is_labelled = self._may_be_labelled and not any(map(_starts_with_digit, firsts))
+        self._is_labelled = self._cells[0] > 0 and not any(map(_starts_with_digit, firsts))
+        self._may_be_labelled = self._is_labelled or (
+            self._cells[0] > 0 and not is_clock(table.names[0])
+        )
         self._labels: set[str] = set()
         self._undecided: list[_Undecided] = []
         self._has_begun = False
@@ -161,14 +163,20 @@ class RowReader:
         self, line: int, label: str, row: list[float] | None
     ) -> _Undecided | Reason | list[float]:
         """Under a column of labels, "max" may be a mode. Totals come last, and each only once."""
-        if row is None or not self._may_be_labelled:
-            return Reason.total
-        if (match := _TOTAL.match(label)) and match["surely"]:
-            return Reason.labelled_total
-        if label in self._labels:
-            return row
+        is_repeated = label in self._labels
         self._labels.add(label)
-        return _Undecided(line, Reason.labelled_total, row)
+        is_subtotal = label.startswith(("sub", "grand"))
+        if row and self._may_be_labelled:
+            if is_subtotal:
+                return Reason.labelled_total
+            return row if is_repeated else _Undecided(line, Reason.labelled_total, row)
+        if is_subtotal:
+            return Reason.total
+        return (
+            Reason.labelled_total
+            if is_repeated
+            else _Undecided(line, Reason.total, Reason.labelled_total)
+        )
 
     def _not_a_row(self, line: int, cells: list[str], problem: str) -> _Undecided | Reason:
         numbers, text = count_numbers(cells), " ".join(cells)
@@ -185,17 +193,15 @@ class RowReader:
                 line, Reason.cut_off if is_cut else Reason.not_numbers, Reason.not_numbers
             )
         is_full = sum(bool(cell.strip()) for cell in cells) >= max(len(self._cells), 2)
+        is_full &= self._table.delimiter != " " or len(cells) == len(self._table.names)
         if not self._has_begun:  # such as the units
             return Reason.not_numbers if is_full and numbers else Reason.text
-        is_footer = not is_full or self._table.delimiter == " "
-        return _Undecided(
-            line, Reason.text if is_footer else Reason.not_numbers, Reason.not_numbers
-        )
+        return _Undecided(line, Reason.not_numbers if is_full else Reason.text, Reason.not_numbers)
 
     def _examine(self, line: int, cells: list[str]) -> _Undecided | Reason | list[float]:
         if not filled_width(cells):
             has_only_values = len(cells) >= len(self._table.names) == len(self._cells)
-            if has_only_values and self._has_begun:
+            if has_only_values and (self._has_begun or self._table.header_line):
                 return _Undecided(line, Reason.empty, Reason.empty_cells)
             return Reason.empty
         row, problem = None, ""
@@ -211,10 +217,11 @@ class RowReader:
         if _COMMENT.match(first) and not is_missing(first):
             if row and not PLAIN_COMMENT.match(first) and count_numbers(cells):
                 return row
-            is_row = self._is_mostly_numbers(as_names(cells, self._table.delimiter))
+            bare = as_names(cells, self._table.delimiter)
+            is_row = self._is_mostly_numbers(bare) and filled_width(bare) <= len(self._table.names)
             return Reason.commented_row if is_row else Reason.comment
         if _TOTAL.match(first):
-            return self._total(line, first, row)
+            return self._total(line, first.strip(" :").lower(), row)
         if row and self._is_about_a_step(cells):
             return row
         return self._not_a_row(line, cells, problem)

@@ -11,10 +11,10 @@ import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
-from td3_serve._replay.header import Known, find_table
+from td3_serve._replay.header import find_table
 from td3_serve._replay.left_out import LeftOut, Reason
 from td3_serve._replay.log import MAX_COLUMNS, PIECE, Log
-from td3_serve._replay.records import Splitter
+from td3_serve._replay.records import Known, Splitter
 from td3_serve._replay.rows import RowReader
 from td3_serve._text import UNDECODED, as_text
 
@@ -36,13 +36,14 @@ def _lines(file: IO[str], left_out: LeftOut) -> Iterator[str]:
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
-    sample, size = [], 0
-    for line in islice(lines, _SAMPLE_LINES):
+    sample, size, count = [], 0, 0
+    for line in lines:
         sample.append(line)
-        if any(line.count(delimiter) > MAX_COLUMNS for delimiter in "\t;|,"):
+        count += not line.startswith("#")  # a dump of parameters may come first
+        if max(*map(line.count, "\t;|,"), len(line.split(None, MAX_COLUMNS))) > MAX_COLUMNS:
             raise UsageError(f"it has more than the limit of {MAX_COLUMNS} columns")
         size += min(len(line), _SAMPLE_CHARACTERS // 5)  # a few lines, however wide
-        if size > _SAMPLE_CHARACTERS:
+        if size > _SAMPLE_CHARACTERS or count == _SAMPLE_LINES:
             break
     if any(re.search(r"[\0-\b]", line) for line in sample[:20]):
         raise UsageError("it is neither text nor a NumPy file. Save it as CSV in UTF-8")
@@ -53,7 +54,7 @@ def open_text(raw: BufferedReader, known: Known) -> Log:
     left_out = LeftOut()
     lines = _lines(as_text(raw), left_out)
     sample = _sample(lines)
-    splitter = Splitter(sample)
+    splitter = Splitter(sample, known)
     table = find_table(list(splitter.records(sample)), sample, splitter.delimiter, known)
 
     def read(wanted: Sequence[int], optional: Sequence[int]) -> Iterator[Doubles]:

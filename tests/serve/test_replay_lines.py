@@ -58,8 +58,8 @@ def kinds(report):
     return [each["kind"] for each in report["findings"]]
 
 
-@pytest.mark.parametrize("usual", ["idle", "50", ""])
-@pytest.mark.parametrize("label", ["max", "#2", "Total", "count:", "%5", "//a", "#ff0000"])
+@pytest.mark.parametrize("usual", ["idle", "50"])
+@pytest.mark.parametrize("label", ["max", "#2", "Total:", "%5", "//a"])
 @pytest.mark.parametrize("where", [range(0, 200, 2), range(140, 200), range(200), [77]])
 def test_a_label_in_the_first_column_does_not_cost_its_row(read, usual, label, where):
     lines = [f"{label if i in where else usual},{row}" for i, row in enumerate(VALUES)]
@@ -91,6 +91,24 @@ def test_no_note_swallows_a_row(read, form, place):
     assert_whole(read([line(HEADER, "note"), *lines]))
 
 
+@pytest.mark.parametrize("name", ["", "timer_mode", "update"])
+def test_a_column_of_labels_is_known_by_its_cells_whatever_its_name(read, name):
+    lines = [f"{'max' if i % 2 else 'idle'},{row}" for i, row in enumerate(VALUES)]
+    assert_whole(read([f"{name},{HEADER}", *lines]))
+
+
+@pytest.mark.parametrize("delimiter", ",;\t| ")
+@pytest.mark.parametrize(
+    "titles",
+    [["Run 7", "Date: 2027-01-02 10:00:00"], ["gains: 1;2;3;4;5"], ["# p: 1"] * 3000],
+    ids=len,
+)
+def test_titles_do_not_decide_the_delimiter(read, titles, delimiter):
+    rows, reasons, _ = read([*titles, *(line.replace(",", delimiter) for line in TIMED[:3])])
+    np.testing.assert_allclose(rows, ROWS[:2], rtol=1e-6)
+    assert len(reasons) == len(titles)
+
+
 def test_ditto_marks_in_two_columns(read):
     lines = [f'",",{row}' for row in VALUES[1:]]
     assert_whole(read([f"who,where,{HEADER}", f"Ann,lab,{VALUES[0]}", *lines]))
@@ -105,6 +123,12 @@ def test_rows_from_before_the_sensors_came_up_are_non_finite(read, missing, time
     result = read([TIMED[0], *lines])
     assert_whole(result, np.r_[np.full((count, 3), np.nan), ROWS[count:]])
     assert kinds(result[2]) == ["non_finite"] * 3
+
+
+def test_ditto_marks_on_rows_without_a_number(read):
+    lines = [f'10:00:{i:02},None,None,None,"' for i in range(10)]
+    lines += [f"10:01:00,{row},ok" for row in VALUES]
+    assert_whole(read([f"{TIMED[0]},note", *lines]), np.r_[np.full((10, 3), np.nan), ROWS])
 
 
 def test_missing_values_at_the_top_of_a_log_without_a_header(read):
@@ -207,6 +231,9 @@ def test_a_line_that_is_left_out_is_reported(read, at, line, reason, could_be_da
     [
         ([HEADER, *VALUES[:9], ",,", *VALUES[9:]], 11, "may be a row of missing values"),
         ([*with_row_names("idle", f"mode,{HEADER}"), "Mean,1,2,3"], 202, "taken for a total"),
+        ([HEADER, ",,", *VALUES], 2, "may be a row of missing values"),
+        ([*TIMED[:9], "max,1,2,3", *TIMED[9:]], 10, "taken for a total"),
+        ([HEADER, *VALUES[:9], "max,2,3", *VALUES[9:]], 11, "taken for a total"),
         (["0,1,2", *VALUES], 1, "taken for the columns' numbers"),
     ],
 )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from td3_serve import UsageError
 from td3_train import Config
 from td3_train._config import first_update
 from td3_train._settings import merge, parse_assignments, read_settings, resolve, to_toml
@@ -99,7 +100,7 @@ def test_a_mistake_is_named(assignment, words):
         resolve(parse_assignments([assignment]))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     text = line_end.join(["# é", "Gamma = 0.9", 'action-names = ["é"]', ""])
@@ -110,3 +111,28 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
 def test_the_docs_explain_every_setting():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert set(Config.model_fields) <= set(re.findall(r"`(\w+)`", page))
+
+
+def test_a_config_in_a_windows_code_page_is_read_unless_a_value_would_change(tmp_path):
+    (path := tmp_path / "c.toml").write_bytes("gamma = 0.9  # at 20 \xb0C\r\n".encode("cp1252"))
+    assert read_settings(path) == {"gamma": 0.9}
+    path.write_bytes('action_names = ["h\xfcfte"]'.encode("cp1252"))
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        read_settings(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("steps =\xa05", "line 1.*no-break space"),
+        ("seed = 1\npreset = \u201ctiny\u201d", "line 2.*left double quotation mark"),
+        ("gamma = 0,9", "line 1.*gamma = 0,9"),
+        ("steps = " + "9" * 5000, "not valid TOML"),
+        ("#" * (1 << 21), "limit"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_config_that_is_not_toml_is_refused_with_the_cause(tmp_path, text, words):
+    (tmp_path / "c.toml").write_text(text, "utf-8")
+    with pytest.raises(UsageError, match=words):
+        read_settings(tmp_path / "c.toml")
