@@ -32,16 +32,21 @@ install_torch() {
   fi
 }
 
-# Installs td3's dependencies and the named dependency groups, unless they are as they were.
-install_requirements() {
-  local wanted=".venv/requirements-$(IFS=-; echo "$*").txt"
-  python - "$@" >"$wanted.new" <<'PYTHON'
+# Prints the requirements of the named dependency groups. "td3" stands for its own.
+requirements() {
+  python - "$@" <<'PYTHON'
 import sys, tomllib
 with open("pyproject.toml", "rb") as file:
     project = tomllib.load(file)
-groups = [project["dependency-groups"][name] for name in sys.argv[1:]]
-print(*project["project"]["dependencies"], *sum(groups, []), sep="\n")
+groups = project["dependency-groups"] | {"td3": project["project"]["dependencies"]}
+print(*(line for name in sys.argv[1:] for line in groups[name]), sep="\n")
 PYTHON
+}
+
+# Installs td3's dependencies and the named dependency groups, unless they are as they were.
+install_requirements() {
+  local wanted=".venv/requirements-$(IFS=-; echo "$*").txt"
+  requirements td3 "$@" >"$wanted.new"
   echo "torch==$torch_version" >>"$wanted.new"
   if ! cmp -s "$wanted" "$wanted.new"; then
     echo "Installing dependencies into .venv" >&2

@@ -12,6 +12,9 @@ import warnings
 
 from td3_serve._errors import Td3Error, printable_lines
 
+# Of the packages whose module has another name.
+_MODULES = {"pygame-ce": "pygame", "protobuf": "google"}
+
 
 def _tell(kind: str, message: str) -> None:
     print(f"{kind}:", printable_lines(message), file=sys.stderr)
@@ -25,11 +28,8 @@ def _missing_requirements() -> dict[str, str]:
     """By the name of their module."""
     from importlib.metadata import requires
 
-    by_module = {
-        re.split("[<=>]", line)[0].removesuffix("-ce").replace("-", "_"): line
-        for line in requires("td3") or ()
-        if ";" not in line
-    }
+    lines = {re.split("[<=>]", line)[0]: line for line in requires("td3") or () if ";" not in line}
+    by_module = {_MODULES.get(name, name.replace("-", "_")): line for name, line in lines.items()}
     return {name: line for name, line in by_module.items() if not importlib.util.find_spec(name)}
 
 

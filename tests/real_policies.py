@@ -23,6 +23,7 @@ def import_real(source, out):
     options = Options(
         action_output=entry.get("action_output"),
         state=[f"{a}={b}" for a, b in entry.get("state", {}).items()],
+        raw=True,
         spec=next(FOLDER.glob(f"{source.stem}.spec.toml"), None),
     )
     if "activation" in entry:

@@ -31,7 +31,7 @@ from td3_train._main import main
 from td3_train._sweeps.variants import read_search
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # Words that mark an example which cannot run here.
 NOT_RUN = [
     "scripts/test",  # it runs this, and test_install.py the demo
@@ -70,7 +70,7 @@ def folder(tmp_path, monkeypatch, policy_file):
     np.savetxt("robot.csv", normal(30, 3), delimiter=",")
     Path("arm.py").write_text("import gymnasium\nmake_env = lambda: gymnasium.make('Pendulum-v1')")
     statistics = SimpleNamespace(mean=np.zeros(3), var=np.ones(3))
-    wrapper = SimpleNamespace(obs_rms=statistics, epsilon=1e-8, clip_obs=10.0)
+    wrapper = SimpleNamespace(obs_rms=statistics, norm_obs=True, epsilon=1e-8, clip_obs=10.0)
     Path("vecnormalize.pkl").write_bytes(pickle.dumps(wrapper))
     return tmp_path
 

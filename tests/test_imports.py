@@ -3,9 +3,14 @@
 import ast
 import re
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from itertools import chain
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from programs import output_of
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +38,17 @@ def included_by(*folders, but=()):
 def test_what_runs_a_policy_knows_nothing_of_training():
     assert "td3_serve" in imported_by("td3_train")
     assert not imported_by("td3_serve") & {"td3_train", "gymnasium", "ray", "safetensors"}
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
+    ours = {"td3_serve", "td3_train"}
+    modules = set().union(*map(imported_by, ours)) - ours - sys.stdlib_module_names
+    packages = packages_distributions()
+    assert "onnx_ir" in modules
+    assert not {m for m in modules if declared.isdisjoint(map(canonicalize_name, packages[m]))}
 
 
 def test_the_core_needs_only_the_standard_library_and_linux():

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from td3_serve import _core, _recording as recording
-from td3_serve._backends import file_kind
 from td3_serve._core import Fault
 from td3_serve._errors import UsageError
+from td3_serve._file_kinds import file_kind
 from td3_serve._frame import checksum_of
 from td3_serve._observation import Doubles, Floats, as_floats
 from td3_serve._replay import pace

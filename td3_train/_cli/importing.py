@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from td3_serve._cli.app import (
+    ForceOption,
     app,
 )
 from td3_train._cli.options import ENV_HELP, results_only
@@ -26,24 +27,52 @@ def import_(
         str | None, typer.Option(help="Of a checkpoint's hidden layers: relu, tanh, elu, silu, ...")
     ] = None,
     output: Annotated[
-        str | None, typer.Option(metavar="tanh|linear", help="What follows its last layer.")
+        str | None,
+        typer.Option(metavar="tanh|linear", help="What follows its last layer; or a list."),
+    ] = None,
+    layers: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="All its layers, such as linear,dropout,relu,linear."),
+    ] = None,
+    max_action: Annotated[
+        str | None, typer.Option(metavar="NUMBER|none", help="Of a Tianshou actor.")
     ] = None,
     bounds: Annotated[
         str | None, typer.Option(metavar="LOW:HIGH", help="Each a number, or a list with commas.")
+    ] = None,
+    rescale: Annotated[
+        bool | None,
+        typer.Option(
+            "--rescale/--no-rescale",
+            help="Whether -1 and 1 stand for the bounds, or the bounds only clip.",
+            show_default=False,
+        ),
+    ] = None,
+    normalizer: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|none", help="skrl's scaler or d3rlpy's params.json, or none."),
     ] = None,
     action_output: Annotated[
         str | None, typer.Option(metavar="NAME", help="The graph's output that is the action.")
     ] = None,
     state: Annotated[
         list[str] | None,
-        typer.Option(metavar="IN=OUT", help="An input that an output feeds; repeatable."),
+        typer.Option(metavar="IN=OUT", help="An input that an output feeds, or none; repeatable."),
+    ] = None,
+    input_shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1,48", help="Of a TorchScript input; repeatable."),
     ] = None,
     spec: Annotated[
         Path | None, typer.Option(metavar="F.toml", help="The processing around the network.")
     ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Keep mjlab's bare network, without its spec.")
+    ] = False,
     reseal: Annotated[
         bool, typer.Option("--reseal", help="Accept a deliberate edit of a policy file.")
     ] = False,
+    force: ForceOption = False,
 ) -> None:
     """Make a policy file of a policy that was trained elsewhere.
 
@@ -52,7 +81,23 @@ def import_(
     """
     from td3_train._importers import Options, import_policy
 
-    options = Options(env, activation, output, bounds, action_output, state or (), spec, reseal)
+    options = Options(
+        env=env,
+        activation=activation,
+        output=output,
+        layers=layers,
+        max_action=max_action,
+        bounds=bounds,
+        rescale=rescale,
+        normalizer=normalizer,
+        action_output=action_output,
+        state=state or (),
+        input_shape=input_shape or (),
+        spec=spec,
+        raw=raw,
+        reseal=reseal,
+        force=force,
+    )
     with results_only():
         import_policy(file, out, options)
     print(out)

@@ -1,6 +1,8 @@
 """`td3 import`: a policy that was trained elsewhere, written as a policy file."""
 
 import hashlib
+import re
+import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -13,19 +15,21 @@ import onnx
 
 from td3_serve import _backends as backends, _core
 from td3_serve._errors import PolicyError, UsageError
-from td3_serve._files import write_atomically
 from td3_serve._observation import Doubles
+from td3_serve._outputs import Output
 from td3_train import _run_folder as run_folder
 from td3_train._envs.make import make_env
-from td3_train._exporters import walk
 from td3_train._exporters.contract import seal
-from td3_train._importers import mjlab
-from td3_train._importers.actor import Actor
+from td3_train._importers import conversions, mjlab, spec_normalizer
+from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.decisions import from_actor
 from td3_train._importers.formats import read_source
 from td3_train._importers.network import Network, bounded
-from td3_train._importers.normalizer import normalized
+from td3_train._importers.normalizer import Normalizer, normalized
 from td3_train._importers.options import Options
 from td3_train._importers.processing import processed
+from td3_train._importers.questions import Given, Question
+from td3_train._importers.scaling import graph_to_bounds
 from td3_train._importers.settle import settled
 from td3_train._importers.spec import Spec, read_spec
 from td3_train._importers.trials import Trials
@@ -38,32 +42,25 @@ _SAMPLES = 128
 
 def _expect_options_fit(source: Network | Actor, options: Options) -> None:
     if isinstance(source, Actor):
-        if options.action_output or options.state:
+        if options.action_output or options.state or options.input_shape:
             raise UsageError(
-                "--action-output and --state name a graph's ports, and this is a checkpoint"
+                "--action-output, --state and --input-shape are for a graph's ports, and this is a "
+                "checkpoint"
             )
-    elif options.activation or options.output:
+        if source.normalizer and options.has_no_normalizer:
+            raise UsageError("the file has a normaliser, but --normalizer says none")
+    elif options.activation or options.output or options.layers or options.max_action:
         raise UsageError(
-            "--activation and --output are for checkpoints: this graph records its own"
+            "--activation, --output, --layers and --max-action are for checkpoints: this graph "
+            "records its own"
         )
+    elif options.scaler_file:
+        raise UsageError("--normalizer FILE is for checkpoints. Use a spec's [normalizer]")
+    elif options.input_shape and source.draft.source["format"] != "TorchScript":
+        raise UsageError("--input-shape is for TorchScript: this graph records its shapes")
     if options.reseal and (isinstance(source, Actor) or "resealed" not in source.draft.source):
         raise UsageError(
             "--reseal is for an edited policy file, and this has no contract. Leave it out"
-        )
-
-
-def _warn_of_unit_range(source: Network, network: Network) -> None:
-    """Exporters often leave out the scaling that follows the tanh."""
-    writers = walk.writers(source.model.graph)
-    node = writers["actions"]
-    while node.op_type in ("Identity", "Reshape") and node.input[0] in writers:
-        node = writers[node.input[0]]
-    bounds = network.draft.action_bounds
-    if node.op_type == "Tanh" and bounds and not np.allclose(bounds, [[-1], [1]]):
-        warnings.warn(
-            "the graph ends in a tanh, so it gives -1 to 1, but the bounds are others. They only "
-            "clip. If training rescaled the action, give scale and offset in a spec's [action]",
-            stacklevel=2,
         )
 
 
@@ -95,48 +92,97 @@ def _sealed(network: Network, seen: Doubles | None, rows: int) -> onnx.ModelProt
     raise failures[0]
 
 
+def _completed(network: Network, given: Given, trials: Trials | None) -> Network:
+    """With all that lies between the network and the env."""
+    if trials:
+        trials.expect_actions(network.action_size)
+    network = processed(network, given.spec)
+    network = bounded(network, given.options.action_bounds(network.action_size))
+    return bounded(network, given.env_bounds)
+
+
+def _normalizer(source: Network | Actor, options: Options, spec: Spec) -> Normalizer | None:
+    own = source.normalizer if isinstance(source, Actor) else None
+    terms = source.terms if isinstance(source, Actor) else source.draft.observation_terms
+    if not spec.normalizer:
+        return own
+    return spec_normalizer.from_spec(spec.normalizer, options.spec, terms, own)
+
+
+def _from_checkpoint(actor: Actor, given: Given, trials: Trials | None) -> Network:
+    options, spec = given.options, given.spec
+    is_answered = spec.normalizer or options.has_no_normalizer
+    unnormalized = "\n\nIf observations were not normalised, pass --normalizer none"
+    lacking = actor.lacks_normalizer and not is_answered
+    actor = replace(actor, normalizer=_normalizer(actor, options, spec))
+
+    def build(answered: Options) -> Network:
+        return _completed(from_actor(actor, replace(given, options=answered)), given, trials)
+
+    say(f"Read a checkpoint ({actor.format}) with the layers {actor.names()}")
+    question = Question(f"its normaliser: {actor.lacks_normalizer}{unnormalized}")
+    network = settled(build, options, trials, [question] if lacking else [])
+    say(f"Took {'its normaliser, then ' * bool(actor.normalizer)}{network.draft.source['layers']}")
+    if actor.usual_activation and not (options.activation or options.layers):
+        say(
+            f"Took {actor.usual_activation}, which {actor.format}'s script has. If yours differs, "
+            "pass --activation"
+        )
+    for default in actor.defaults:
+        say(f"Took {default}")
+    return network
+
+
+def _from_graph(source: Network, given: Given, trials: Trials | None) -> Network:
+    source = normalized(source, _normalizer(source, given.options, given.spec))
+
+    def build(answered: Options) -> Network:
+        return _completed(graph_to_bounds(source, replace(given, options=answered)), given, trials)
+
+    return settled(build, given.options, trials, [])
+
+
 def _import(file: Path, out: Path, options: Options, spec: Spec, trials: Trials | None) -> bytes:
     data = _core.read_file(file)
-    hint = trials.observations.size if trials and not spec.observation else spec.network_inputs()
-    source = read_source(data, file, options, hint)
+    sizes = spec.term_sizes()
+    if trials and not spec.observation:
+        sizes = dict(trials.observations.terms) or {"": trials.observations.size}
+    source = read_source(data, file, options, sizes)
     _expect_options_fit(source, options)
-    normalizer = (
-        spec.normalizer.normalizer(options.spec.parent)
-        if options.spec and spec.normalizer
-        else None
-    )
-
-    def complete(network: Network) -> Network:
-        if trials:
-            trials.expect_actions(network.action_size)
-        network = processed(normalized(network, normalizer), spec)
-        network = bounded(network, options.action_bounds(network.action_size))
-        return bounded(network, trials.bounds if trials else None)
-
+    given, is_raw = Given(options, spec, trials.bounds if trials else None), False
     if isinstance(source, Actor):
-        network = settled(source, options, spec, trials, complete)
+        network = _from_checkpoint(source, given, trials)
     else:
-        network = complete(source)
-        if not spec.action.rescales:
-            _warn_of_unit_range(source, network)
+        is_applied = spec.action.rescales or "spec" in source.draft.source
+        is_raw = mjlab.recognises(source.metadata) and not is_applied
+        if is_raw and not (options.raw or options.reseal):
+            raise mjlab.ask_for_spec(source, out, options.spec)
+        network = _from_graph(source, given, trials)
     seen = None
     if trials:
         network, seen = trials.describe(network)
 
     facts = {"td3_version": version("td3"), "sha256": hashlib.sha256(data).hexdigest()}
     facts |= network.draft.source
-    if spec.action.rescales or spec.observation:
+    if spec.changes_values:
         facts["spec"] = "applied"
-    if (mjlab.UNAPPLIED in facts.get("warning", "") and "spec" in facts) or spec.normalizer:
+    if is_raw:
+        facts["warning"] = mjlab.UNAPPLIED
+    elif mjlab.UNAPPLIED in facts.get("warning", "") or spec.normalizer:
         facts.pop("warning", None)
     network = replace(network, draft=replace(network.draft, source=facts))
-    if mjlab.recognises(network.metadata) and "spec" not in facts:
-        network = mjlab.offer_spec(network, file, out)
     longest = max(
         [term.history or 1 for term in spec.observation]
         + [spec.history.length if spec.history else 1]
     )
     return bytes(_sealed(network, seen, max(8, longest + 2)).SerializeToString())
+
+
+def _naming(file: Path, error: Exception) -> UsageError | PolicyError:
+    """With the file's name, also in the commands and the Python that the message shows."""
+    text = re.sub(r"(?<=load\()FILE", lambda _: repr(str(file)), str(error))
+    text = re.sub(r"(?<!--normalizer )\bFILE\b", lambda _: shlex.quote(str(file)), text)
+    return (UsageError if isinstance(error, UsageError) else PolicyError)(f"{file}: {text}")
 
 
 def import_policy(file: Path, out: Path, options: Options) -> None:
@@ -145,8 +191,10 @@ def import_policy(file: Path, out: Path, options: Options) -> None:
         raise UsageError(f"the output's name must end in .onnx, unlike {out}")
     if file.is_dir() and run_folder.holds_run(file):
         raise UsageError(f"{file} is a run of td3's own. Use `td3 export {file} -o {out}`")
-    if out.exists() and file.exists() and out.samefile(file) and not options.reseal:
-        raise UsageError(f"-o would overwrite the source, {file}. Choose another name")
+    if file.is_dir() and (advice := conversions.for_folder(file)):
+        raise _naming(file, PolicyError(advice))
+    inputs = [None if options.reseal else file, options.spec, options.scaler_file]
+    output = Output(out, "policy", inputs=inputs, force=options.force)
     spec = read_spec(options.spec) if options.spec else Spec()
     with ExitStack() as stack:
         trials = None
@@ -156,9 +204,8 @@ def import_policy(file: Path, out: Path, options: Options) -> None:
             data = _import(file, out, options, spec, trials)
             loaded = backends.load(data)
         except (_core.Error, PolicyError, UsageError) as error:
-            kind = UsageError if isinstance(error, UsageError) else PolicyError
-            raise kind(f"{file}: {str(error).replace('import FILE', f'import {file}')}") from None
-    write_atomically(out, data)
+            raise _naming(file, error) from None
+    output.write(data)
     contract = loaded.core.contract
     say(
         f"{contract.observation_size} observations, {contract.action_size} actions"

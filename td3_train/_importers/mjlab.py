@@ -1,13 +1,14 @@
 """A spec from the metadata that mjlab puts into its ONNX files."""
 
-import warnings
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from td3_serve._files import write_atomically
+from td3_serve._errors import UsageError
+from td3_serve._outputs import Output
 from td3_train._importers.network import Network
 
 UNAPPLIED = (
@@ -24,7 +25,6 @@ _KNOWN_TERMS: dict[str, dict[str, Any]] = {
     "motion_anchor_ori_b": {"size": 6},
     "actions": {"source": "previous_action"},
 }
-_HISTORY = {"length": 1, "layout": "by_term", "order": "oldest_first", "fill": "first"}
 
 
 def recognises(metadata: Mapping[str, str]) -> bool:
@@ -82,12 +82,30 @@ def _terms(network: Network, notes: list[str]) -> list[dict[str, Any]]:
     return terms
 
 
+def _history(metadata: Mapping[str, str], terms: list[dict[str, Any]]) -> dict[str, Any]:
+    """Terms that are not flattened keep an axis for time, and are joined frame by frame."""
+    flags = metadata.get("observation_terms_flatten_history_dim")
+    words = flags.lower().split(",") if flags else ["true"] * len(terms)
+    flattens = {
+        word == "true" or (word != "false" and float(word) != 0)
+        for term, word in zip(terms, words, strict=False)
+        if "history" in term
+    }
+    if len(flattens) > 1:
+        raise ValueError("only some terms have their history flattened")
+    layout = "by_term" if True in flattens else "by_frame"
+    table = {"length": 1, "layout": layout, "order": "oldest_first", "fill": "first"}
+    return {"history": table} if flattens else {}
+
+
 def _draft_spec(network: Network) -> str:
     """Raises ValueError for metadata that is not as mjlab writes it."""
     metadata = network.metadata
     notes = [
         "From mjlab's metadata, which has three decimals and no period. Add `period = SECONDS`.",
         "Terms are taken by their names: joint_pos is measured from the default pose.",
+        "The metadata lacks the runner's clip_actions. If training had clip_actions = 1, add",
+        "`raw_clip = [-1, 1]` to [action]. An action term's own clip is low and high there.",
     ]
     action = {
         "names": metadata["joint_names"].split(","),
@@ -102,27 +120,27 @@ def _draft_spec(network: Network) -> str:
     if len(metadata["joint_names"].split(",")) != network.action_size:
         notes.append("Not every joint has an action. Take the others out of [action]'s lists.")
     terms = _terms(network, notes)
-    history = {"history": _HISTORY} if any("history" in term for term in terms) else {}
+    history = _history(metadata, terms)
     header = "".join(f"# {note}\n" for note in notes)
     tables = [tomli_w.dumps({"action": action, **history})]
     tables += [f"[[observation]]\n{tomli_w.dumps(term)}" for term in terms]
     return "\n".join([header, *tables])
 
 
-def offer_spec(network: Network, file: Path, out: Path) -> Network:
-    """Write a spec beside `out`, and note in the policy that it lacks one."""
+def ask_for_spec(network: Network, out: Path, given: Path | None) -> UsageError:
+    """Writes a spec beside `out`, and returns the error that says what to do with it."""
+    path = out.with_suffix(".spec.toml")
+    again = f"td3 import FILE --spec {shlex.quote(str(path))} -o {shlex.quote(str(out))}"
     try:
         text = _draft_spec(network).encode()
+        Output(path, "spec", inputs=[given]).write(text)
+        advice = f"Wrote {path} from its metadata. Check it, then run: {again}"
+    except UsageError:
+        advice = f"Left {path} as it is. If that is its spec, run: {again}"
     except ValueError as error:
-        mend = f"Its metadata is not as mjlab writes it ({error}), so write a spec by hand"
-    else:
-        path = out.with_suffix(".spec.toml")
-        edited = path.exists() and path.read_bytes() != text
-        if not edited:
-            write_atomically(path, text)
-        done = f"Left {path} as it is" if edited else f"Wrote {path} from its metadata"
-        mend = f"{done}. Check it, then run: td3 import {file} --spec {path} -o {out}"
-    warnings.warn(f"{UNAPPLIED}. {mend}", stacklevel=2)
-    return network.noting(
-        warning=f"{UNAPPLIED}. Import it with the --spec that `td3 import` writes"
+        advice = f"Its metadata is not as mjlab writes it ({error}), so write a --spec by hand"
+    return UsageError(
+        "mjlab leaves the action's scale and the default pose out of the graph, so it needs a spec "
+        f"that has them. {advice}\nTo keep the bare network, and do that in your own code, pass "
+        "--raw"
     )

@@ -111,3 +111,29 @@ def bounded(network: Network, bounds: Bounds | None, enforce: bool = False) -> N
         reference=reference,
         draft=replace(network.draft, action_bounds=(low, high)),
     )
+
+
+def scaled(network: Network, scale: Doubles, offset: Doubles) -> Network:
+    """offset + scale * action. It has no bounds, until it is given new ones."""
+    graph = GraphBuilder()
+    action, state = network.run_in(graph, "obs")
+    action = graph.node("Add", graph.node("Mul", action, scale), offset)
+
+    def reference() -> Controller:
+        inner = network.reference()
+        return lambda obs: offset + scale * inner(obs)
+
+    return replace(
+        network,
+        model=network.wrapped(graph, action, state),
+        reference=reference,
+        draft=replace(network.draft, action_bounds=None),
+    )
+
+
+def rescaled(network: Network, bounds: Bounds) -> Network:
+    """-1 and 1 become the bounds, and what lies beyond them is clipped."""
+    low, high = bounds
+    if not ((low == -1).all() and (high == 1).all()):
+        network = scaled(network, (high - low) / 2, (high + low) / 2)
+    return bounded(network, bounds)

@@ -1,6 +1,7 @@
 """Observation normalisers, each with the formula of the library that made it."""
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,26 +10,51 @@ from td3_serve._observation import Doubles
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._importers.network import Controller, Network
 
-SAVE_VEC_NORMALIZE = """\
-If you trust the pickle, save its statistics as arrays:
 
-    import numpy, pickle; v = pickle.load(open("vecnormalize.pkl", "rb"))
-    numpy.savez("normalizer.npz", mean=v.obs_rms.mean, var=v.obs_rms.var, epsilon=v.epsilon, clip=v.clip_obs)
+class _Formula(NamedTuple):
+    # Whether epsilon is added to the variance. Otherwise it is added to the deviation.
+    under_root: bool
+    epsilon: float
+    clip: float = np.inf
 
-Then import the model with --spec, and a spec that has:
 
-    [normalizer]
-    formula = "sb3"
-    file = "normalizer.npz\""""  # noqa: E501
+FORMULAS = {
+    "sb3": _Formula(True, 1e-8, 10),
+    "rl_games": _Formula(True, 1e-5, 5),
+    "rsl_rl": _Formula(False, 0.01),
+    "skrl": _Formula(False, 1e-8, 5),
+    "standard": _Formula(False, 0),
+}
 
 
 @dataclass(frozen=True)
 class Normalizer:
-    """clip((x - mean) / divisor, -limit, limit)"""
+    """`epsilon` and `clip` are one number or one for each element. None is the formula's."""
 
+    formula: str
     mean: Doubles
-    divisor: Doubles
-    limit: float = np.inf
+    deviation: Doubles
+    epsilon: Any = None
+    clip: Any = None
+
+    @classmethod
+    def of_variance(cls, formula: str, mean: Any, variance: Any, **constants: Any) -> "Normalizer":
+        with np.errstate(invalid="ignore"):
+            deviation = np.sqrt(np.asarray(variance))
+        return cls(formula, np.asarray(mean), deviation, **constants)
+
+    @property
+    def divisor(self) -> Doubles:
+        formula = FORMULAS[self.formula]
+        epsilon = formula.epsilon if self.epsilon is None else self.epsilon
+        deviation = self.deviation
+        return np.asarray(
+            np.sqrt(deviation**2 + epsilon) if formula.under_root else deviation + epsilon
+        )
+
+    @property
+    def limit(self) -> Any:
+        return FORMULAS[self.formula].clip if self.clip is None else self.clip
 
 
 def normalized(network: Network, normalizer: Normalizer | None) -> Network:
@@ -36,7 +62,7 @@ def normalized(network: Network, normalizer: Normalizer | None) -> Network:
         return network
     mean, divisor, limit = normalizer.mean, normalizer.divisor, normalizer.limit
     if "normalizer" in network.draft.source:
-        raise UsageError("the file has a normaliser of its own. Take [normalizer] out of the spec")
+        raise UsageError("the file has a normaliser of its own, so it cannot be given another")
     if not len(mean) == len(divisor) == network.observation_size:
         raise UsageError(
             f"the normaliser has {len(mean)} means and {len(divisor)} deviations, but the network "
@@ -51,7 +77,7 @@ def normalized(network: Network, normalizer: Normalizer | None) -> Network:
     # Not folded into the first layer: with a large mean and a small spread, float32 cancels.
     value = graph.node("Div", graph.node("Sub", "obs", mean), divisor)
     action, state = network.run_in(
-        graph, graph.clip(value, -limit, limit) if limit < np.inf else value
+        graph, graph.clip(value, -limit, limit) if np.isfinite(limit).any() else value
     )
 
     def reference() -> Controller:

@@ -1,7 +1,7 @@
 """Any ONNX graph as a Network."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,12 +16,13 @@ from td3_serve._backends.onnx_runtime import open_session
 from td3_serve._errors import PolicyError
 from td3_serve._observation import Doubles
 from td3_train._exporters import walk
-from td3_train._exporters.contract import ContractDraft, port_sizes
+from td3_train._exporters.contract import ContractDraft
 from td3_train._exporters.graph import GraphBuilder
-from td3_train._importers import cleanup, noise
+from td3_train._importers import cleanup, noise, quantized
 from td3_train._importers.network import Controller, Network, finish
 from td3_train._importers.options import Options
 from td3_train._importers.ports import Input, Ports, choose_ports, probe_feed, read_inputs
+from td3_train._importers.rows import keeps_rows_apart
 from td3_train._reporter import say
 from td3_train._spaces import element_names
 
@@ -99,25 +100,6 @@ def _with_our_ports(folded: cleanup.Folded, ports: Ports, batched: bool) -> onnx
     return finish(graph, action, state, (sizes[0], ports.action_size, sizes[1]), batched)
 
 
-def _agree_row_by_row(batch: onnx.ModelProto, single: onnx.ModelProto) -> bool:
-    random, sizes = np.random.default_rng(2), port_sizes(single)
-    feed = {
-        p.name: random.uniform(0, 1, (3, sizes[p.name])).astype(np.float32)
-        for p in single.graph.input
-    }
-    try:
-        together = open_session(batch.SerializeToString()).run(None, feed)
-        one = open_session(single.SerializeToString())
-        rows = [one.run(None, {name: rows[[i]] for name, rows in feed.items()}) for i in range(3)]
-    except Exception:  # ONNX Runtime's errors share no base class
-        return False
-    alone = [np.concatenate(output) for output in zip(*rows, strict=True)]
-    return all(
-        a.shape == b.shape and np.abs(a - b).max() <= 1e-4 * max(np.abs(b).max(), 1)
-        for a, b in zip(together, alone, strict=True)
-    )
-
-
 def _is_native(model: onnx.ModelProto) -> bool:
     try:
         _core.try_plan(model.SerializeToString())
@@ -138,25 +120,30 @@ def _converted(source: onnx.ModelProto, ports: Ports, open_batch: bool) -> onnx.
 
     def opened(folded: cleanup.Folded) -> onnx.ModelProto | None:
         batch = _with_our_ports(folded, ports, batched=True)
-        agrees = _agree_row_by_row(batch, single)
-        return batch if agrees and (_is_native(batch) or not _is_native(single)) else None
+        is_sound = keeps_rows_apart(batch)
+        return batch if is_sound and (_is_native(batch) or not _is_native(single)) else None
 
     # At a batch of one, all shape arithmetic folds. Often the result works for any batch.
     return opened(fixed) or opened(cleanup.folded(source)) or single
 
 
-def read_graph(model: onnx.ModelProto, options: Options, open_batch: bool = True) -> Network:
+def read_graph(
+    model: onnx.ModelProto,
+    options: Options,
+    open_batch: bool = True,
+    known_state: Mapping[str, str] | None = None,
+) -> tuple[Network, Ports]:
+    """`known_state` has the inputs that outputs are known to feed, beside those of the options."""
     metadata = {e.key: e.value for e in model.metadata_props if not e.key.startswith("td3.")}
     read_inputs(model.graph)  # refuses unfit inputs, before anything runs
     try:
-        source = cleanup.runnable(model)
+        source = quantized.in_real_units(cleanup.runnable(model))
         cleanup.expect_within_limits(source)
     except (ValueError, RuntimeError, onnx.shape_inference.InferenceError) as error:
         raise PolicyError(f"its graph is invalid: {error}") from None
     found = cleanup.shapes(source, [port.name for port in source.graph.output])
-    ports = choose_ports(
-        source.graph, {name: int(np.prod(s)) for name, s in found.items()}, options
-    )
+    sizes = {name: int(np.prod(shape)) for name, shape in found.items()}
+    ports = choose_ports(source.graph, sizes, options, known_state or {})
     source, draws = noise.without_noise(
         cleanup.keeping(source, [ports.action, *ports.states.values()])
     )
@@ -170,4 +157,4 @@ def read_graph(model: onnx.ModelProto, options: Options, open_batch: bool = True
         reference, precision = _reference(source, ports)
         converted = _converted(source, ports, open_batch)
     source_facts = {"format": "onnx", "action_output": ports.action, "check_precision": precision}
-    return Network(converted, reference, replace(draft, source=source_facts), metadata)
+    return Network(converted, reference, replace(draft, source=source_facts), metadata), ports

@@ -1,50 +1,53 @@
 """What the user tells `td3 import` beside the file."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_train._exporters.graph import ACTIVATIONS
+from td3_serve._errors import UsageError
 from td3_train._importers.network import Bounds
 
-OUTPUTS = ("tanh", "linear")
-_ALIASES = {"swish": "silu", "leakyrelu": "leaky_relu", "lrelu": "leaky_relu"}
 
-
-def activation_named(name: str) -> str | None:
-    """Ours for one of torch's or of a config file, such as "LeakyReLU"."""
-    plain = name.strip().lower().replace("-", "_")
-    plain = _ALIASES.get(plain, plain)
-    return plain if plain in ACTIVATIONS else None
-
-
-@dataclass
+@dataclass(frozen=True)
 class Options:
+    """Each is the flag of its name, as the user typed it."""
+
     env: str | None = None
     activation: str | None = None
     output: str | None = None
+    layers: str | None = None
+    max_action: str | None = None
     bounds: str | None = None
+    rescale: bool | None = None
+    normalizer: str | None = None
     action_output: str | None = None
     state: Sequence[str] = ()
+    input_shape: Sequence[str] = ()
     spec: Path | None = None
+    raw: bool = False
     reseal: bool = False
+    force: bool = False
 
-    def __post_init__(self) -> None:
-        if (given := self.activation) is not None:
-            self.activation = activation_named(given)
-            if self.activation is None:
-                raise UsageError(
-                    f"there is no activation {given!r}.{did_you_mean(given, ACTIVATIONS)} "
-                    f"Choose from {listing(ACTIVATIONS, 20)}"
-                )
-        self.output = self.output and self.output.lower()
-        if self.output not in (None, *OUTPUTS):
-            raise UsageError(
-                f"--output is tanh or linear, not {self.output!r}. For the file, use -o"
-            )
+    @property
+    def has_no_normalizer(self) -> bool:
+        return str(self.normalizer).lower() == "none" and self.normalizer is not None
+
+    @property
+    def scaler_file(self) -> Path | None:
+        return None if self.normalizer is None or self.has_no_normalizer else Path(self.normalizer)
+
+    def tanh_factor(self) -> float | None:
+        """Of --max-action. None is for an actor that is unbounded."""
+        text = str(self.max_action)
+        try:
+            if text.lower() == "none" or 0 < float(text) < math.inf:
+                return None if text.lower() == "none" else float(text)
+        except ValueError:
+            pass
+        raise UsageError(f"--max-action is a number above 0, or none, and not {text!r}")
 
     def action_bounds(self, size: int) -> Bounds | None:
         if self.bounds is None:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,8 @@ from td3_serve._errors import PolicyError, UsageError, did_you_mean, listing
 from td3_train._exporters import walk
 from td3_train._importers.options import Options
 from td3_train._reporter import say
+
+_NO_STATE = "none"
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,10 @@ def _expect(name: str, kind: str, names: Mapping[str, Any]) -> None:
 
 
 def _state_pairs(
-    inputs: dict[str, Input], sizes: dict[str, int], options: Options
+    inputs: dict[str, Input], sizes: dict[str, int], options: Options, known: Mapping[str, str]
 ) -> dict[Input, str]:
-    pairs = {}
-    for text in options.state:
+    pairs = {inputs[name]: output for name, output in known.items() if name in inputs}
+    for text in (text for text in options.state if text != _NO_STATE):
         name, equals, output = (word.strip() for word in text.partition("="))
         if not equals:
             raise UsageError(
@@ -114,10 +115,29 @@ def _action(
     return candidates[0]
 
 
-def choose_ports(graph: onnx.GraphProto, sizes: dict[str, int], options: Options) -> Ports:
+def _expect_no_memory(
+    graph: onnx.GraphProto, observations: list[Input], dropped: dict[str, int], action: str | None
+) -> None:
+    """Given the `action`, outputs that are computed from it alone are taken not to be memory."""
+    before_action = onnx.GraphProto(node=[node for node in graph.node if action not in node.output])
+    for name, size in dropped.items():
+        sources = walk.needed(before_action, [name])
+        alike = [port.name for port in observations if port.size == size and port.name in sources]
+        if alike:
+            raise UsageError(
+                f"the output {name!r} has the size of the input {listing(alike)}, so it may be "
+                "memory. If it feeds that input on the next step, pass --state "
+                f"{alike[-1]}={name}. "
+                f"If no more outputs feed an input, pass --state {_NO_STATE}"
+            )
+
+
+def choose_ports(
+    graph: onnx.GraphProto, sizes: dict[str, int], options: Options, known_state: Mapping[str, str]
+) -> Ports:
     """`sizes` are those of the outputs."""
     inputs = {port.name: port for port in read_inputs(graph)}
-    pairs = _state_pairs(inputs, sizes, options)
+    pairs = _state_pairs(inputs, sizes, options, known_state)
     action = options.action_output or _action(graph, inputs, sizes, list(pairs.values()))
     _expect(action, "output", sizes)
 
@@ -143,14 +163,10 @@ def choose_ports(graph: onnx.GraphProto, sizes: dict[str, int], options: Options
     dropped = [name for name in sizes if name != action and name not in states.values()]
     if dropped:
         say(f"The action is {action!r}. Dropped the outputs {listing(dropped, 99)}")
-    for name in dropped:
-        alike = [port.name for port in observations if port.size == sizes[name] > 1]
-        if alike and name not in pairs.values():
-            warnings.warn(
-                f"the dropped output {name!r} has the size of {listing(alike)}. If it feeds that "
-                f"input on the next step, pass --state IN={name}",
-                stacklevel=2,
-            )
+    if len(observations) > 1 and _NO_STATE not in options.state:
+        unused = {name: sizes[name] for name in dropped if name not in pairs.values()}
+        live = [port for port in observations if port.name in used]
+        _expect_no_memory(graph, live, unused, action if options.state else None)
     return Ports(observations, action, sizes[action], states)
 
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from td3_serve._errors import UsageError
-from td3_train._exporters.graph import GraphBuilder
-from td3_train._importers.network import Controller, Network, bounded
-from td3_train._importers.spec import Action, Spec, expect_distinct, per_element
+from td3_train._importers.network import Network, bounded, scaled
+from td3_train._importers.spec import Action, Spec, expect_distinct, limits, per_element
 from td3_train._importers.terms import with_terms
 
 
 def _with_action(network: Network, action: Action) -> Network:
-    size, draft = network.action_size, network.draft
+    size = network.action_size
     scale = per_element(1 if action.scale is None else action.scale, size, "the action's scale")
     offset = per_element(0 if action.offset is None else action.offset, size, "the action's offset")
     low, high = (
@@ -22,18 +21,10 @@ def _with_action(network: Network, action: Action) -> Network:
     if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
         raise UsageError("the action's low must be below its high")
     if action.rescales:
-        graph, inner = GraphBuilder(), network
-        output, state = network.run_in(graph, "obs")
-        model = network.wrapped(
-            graph, graph.node("Add", graph.node("Mul", output, scale), offset), state
+        inner, network = network, scaled(network, scale, offset)
+        network = replace(
+            network, draft=replace(network.draft, safe_action=offset.astype(np.float32))
         )
-
-        def reference() -> Controller:
-            step = inner.reference()
-            return lambda obs: offset + scale * step(obs)
-
-        draft = replace(draft, action_bounds=None, safe_action=offset.astype(np.float32))
-        network = replace(network, model=model, reference=reference, draft=draft)
         if (own := inner.draft.action_bounds) and scale.all():
             ends = offset + scale * np.array(own, np.float64)
             low, high = np.maximum(low, ends.min(0)), np.minimum(high, ends.max(0))
@@ -66,6 +57,8 @@ def processed(network: Network, spec: Spec) -> Network:
             f"[action] has {len(action.names)} names, but the network gives {size} actions"
         )
     expect_distinct(action.names or (), "the action")
+    if action.raw_clip is not None:
+        network = bounded(network, limits(action.raw_clip, size, "the action's raw_clip"))
     if spec.observation:
         network = with_terms(network, spec)
     network = _with_action(network, action)

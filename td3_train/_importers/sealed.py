@@ -46,8 +46,8 @@ def read_sealed(model: onnx.ModelProto, options: Options) -> Network:
             "Import the file that it was made from"
         )
     has_state = any(port.name == "state_in" for port in model.graph.input)
-    ports = Options(state=["state_in=state_out"] * has_state)
-    network = read_graph(model, ports, open_batch=is_batched(model))
+    state = {"state_in": "state_out"} if has_state else {}
+    network, _ = read_graph(model, Options(), is_batched(model), state)
     sizes = network.observation_size, network.action_size
     if sizes != (contract.observation_size, contract.action_size):
         raise UsageError(

@@ -1,138 +1,99 @@
-"""What a checkpoint does not record is given by the user, settled by episodes, or asked for."""
+"""What a file leaves open is settled by episodes, or asked for. Nothing is guessed."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from td3_serve._errors import UsageError
-from td3_train._importers.actor import Actor
-from td3_train._importers.network import Bounds, Network, open_ended
-from td3_train._importers.normalizer import SAVE_VEC_NORMALIZE
-from td3_train._importers.options import OUTPUTS, Options
-from td3_train._importers.spec import Spec
+from td3_train._importers.network import Network
+from td3_train._importers.options import Options
+from td3_train._importers.questions import Question, Unsettled
 from td3_train._importers.trials import Trials
 from td3_train._reporter import say
 
-# Others differ too little from one of these for episodes to tell.
-_TRIED = ("relu", "tanh", "elu", "silu")
-_FLAGS = {
-    "activation": "its hidden activation (--activation relu|tanh|elu|silu|...)",
-    "output": "what follows its last layer (--output tanh|linear)",
-    "bounds": "the bounds that a tanh is scaled to (--bounds LOW:HIGH)",
-}
-_UNNORMALIZED = 'If observations were not normalised, say so with formula = "none"'
+# The whole policy, for the given flags. Raises Unsettled.
+Build = Callable[[Options], Network]
 
 
-def _agreed(what: str, recorded: str | None, given: str | None) -> str | None:
-    if recorded and given and recorded != given:
-        raise UsageError(f"the file records the {what} {recorded}, but --{what} says {given}")
-    return recorded or given
+def _asking(questions: Sequence[Question], has_env: bool) -> UsageError:
+    could_try = not has_env and any(question.answers for question in questions)
+    lines = [f"  - {question.text}" for question in questions]
+    ending = ["Give those. Episodes may settle some of them, with --env ENV"] * could_try
+    return UsageError("\n".join(["the file does not record:", *lines, *ending]))
 
 
-def _scaling(actor: Actor, options: Options, spec: Spec, trials: Trials | None) -> Bounds | None:
-    """The range of the network's own output."""
-    size = actor.action_size
-    if actor.bounds or spec.action.rescales:
-        return actor.bounds or (-np.ones(size), np.ones(size))
-    return options.action_bounds(size) or (trials.bounds if trials else None)
-
-
-def _by_episodes(trials: Trials, candidates: dict[tuple[str, str], Network]) -> tuple[str, str]:
-    left, means = trials.race(candidates)
-    ranking = sorted(means, key=lambda choice: -means[choice])
-    table = "\n".join(
-        f"  --activation {a:4} --output {o:6} {means[a, o]:10.1f}" for a, o in ranking
+def _as_flags(answers: dict[str, Any]) -> str:
+    flags = {key.replace("_", "-"): value for key, value in answers.items()}
+    return " ".join(
+        f"--{'no-' * (not value)}{flag}" if isinstance(value, bool) else f"--{flag} {value}"
+        for flag, value in flags.items()
     )
-    choices = [choice for choice in left if choice]
-    if None in left or len({activation for activation, _ in choices}) > 1:
+
+
+def _candidates(
+    build: Build, options: Options, answers: dict[str, Any]
+) -> Iterator[tuple[str, Network | UsageError]]:
+    """Each way to answer all questions, by its flags."""
+    try:
+        yield _as_flags(answers), build(replace(options, **answers))
+    except Unsettled as error:
+        if not error.questions[0].answers:
+            yield "", _asking(error.questions, has_env=True)
+        for answer in error.questions[0].answers:
+            yield from _candidates(build, options, answers | answer)
+    except UsageError as error:  # it does not fit the env, for example
+        yield "", error
+
+
+def _distinct(candidates: dict[str, Network]) -> dict[str, Network]:
+    """Episodes could never separate two that are the same function, and need not."""
+    size = next(iter(candidates.values())).observation_size
+    spreads = np.geomspace(0.03, 100, 32)[:, None]
+    rows = spreads * np.random.default_rng(0).standard_normal((len(spreads), size))
+    kept: dict[str, Any] = {}
+    for flags, network in candidates.items():
+        centre, spread = network.typical or (0, 1)
+        actions = np.array(list(map(network.reference(), centre + spread * rows)))
+        if not any(np.allclose(actions, other, rtol=0, atol=1e-4) for other in kept.values()):
+            kept[flags] = actions
+    return {flags: candidates[flags] for flags in kept}
+
+
+def _by_episodes(trials: Trials, candidates: dict[str, Network]) -> str:
+    left, means = trials.race(candidates)
+    ranking = sorted(means, key=lambda flags: -means[flags])
+    table = "\n".join(f"{means[flags]:12.1f}  {flags}" for flags in ranking[:16])
+    if len(left) > 1 or left[0] is None:
         cause = (
-            "cannot tell these apart"
-            if None not in left
-            else "show none of these to be better than no action"
+            "show none of these to be better than no action"
+            if None in left
+            else f"cannot tell the best {len(left)} of these apart"
         )
         raise UsageError(
-            f"the file does not record its activation and output, and episodes {cause}. "
-            f"Pass those that it was trained with. Mean returns:\n{table}"
+            f"the file leaves some flags open, and episodes {cause}. Pass those that it was "
+            f"trained with. Mean returns:\n{table}"
         )
-    say(f"Mean returns of what the file may be:\n{table}")
-    if len(choices) == 1:
-        return choices[0]
-    warnings.warn(
-        "episodes cannot tell a tanh after the last layer from a clip. Took tanh, as TD3, DDPG and "
-        "SAC have it; for PPO, pass --output linear",
-        stacklevel=2,
-    )
-    return choices[0][0], "tanh"
+    say(f"Mean returns of what the file may be:\n{table}\nTook {left[0]}")
+    return left[0]
 
 
 def settled(
-    actor: Actor,
-    options: Options,
-    spec: Spec,
-    trials: Trials | None,
-    complete: Callable[[Network], Network],
+    build: Build, options: Options, trials: Trials | None, lacking: Sequence[Question]
 ) -> Network:
-    """`complete` adds all that lies between the network and the env."""
-    say(f"Read an actor ({actor.format}): {actor.describe()}")
-    if actor.lacks_normalizer and not spec.normalizer:
-        raise UsageError(f"{actor.lacks_normalizer}. {SAVE_VEC_NORMALIZE}\n\n{_UNNORMALIZED}")
-    if trials:
-        trials.expect_actions(actor.action_size)
-
-    activation = _agreed("activation", actor.activation, options.activation)
-    if len(actor.linears) == 1:
-        activation = activation or "relu"  # it has no hidden layer
-    elif not activation and (activation := actor.usual_activation):
-        say(
-            f"Took {activation}, which {actor.format}'s script has. If yours differs, pass "
-            "--activation"
-        )
-    output = _agreed("output", actor.output, options.output)
-    scaling = _scaling(actor, options, spec, trials)
-    can_scale = scaling is not None and np.isfinite(open_ended(*scaling)).all()
-
-    unknown = (
-        []
-        if trials
-        else [name for name, known in (("activation", activation), ("output", output)) if not known]
-    )
-    unknown += ["bounds"] * (output != "linear" and not can_scale)
-    if unknown:
-        lines = [f"  {_FLAGS[name]}" for name in unknown]
-        ending = [] if trials else ["Give those, or let episodes settle them with --env ENV"]
-        raise UsageError("\n".join(["the file does not record:", *lines, *ending]))
-
-    def build(activation: str, output: str) -> Network:
-        return complete(
-            actor.network(activation, output, scaling if output == "tanh" else actor.bounds)
-        )
-
-    if not (activation and output):
-        assert trials
-        choices = [
-            (a, o)
-            for a in ([activation] if activation else _TRIED)
-            for o in ([output] if output else OUTPUTS)
-        ]
-        activation, output = _by_episodes(trials, {choice: build(*choice) for choice in choices})
-        say(f"Took --activation {activation} --output {output}")
-    network = build(activation, output)
-    if actor.may_lack_normalizer and not spec.normalizer:
-        caveat = (
-            f"{actor.may_lack_normalizer}. If training used a normaliser, these actions are wrong "
-            "without it"
-        )
-        mend = (
-            SAVE_VEC_NORMALIZE
-            if actor.format == "Stable-Baselines3"
-            else 'Give it in a spec\'s [normalizer], with formula = "sb3"'
-        )
-        warnings.warn(f"{caveat}. {mend}\n{_UNNORMALIZED}", stacklevel=2)
-        return network.noting(warning=caveat)
-    if actor.format == "Stable-Baselines3" and output == "tanh" and not spec.normalizer:
-        say(
-            "The zip does not say whether VecNormalize was used. If so, it needs the statistics. "
-            f"{SAVE_VEC_NORMALIZE}"
-        )
+    """`lacking` is what is known to be missing, and that episodes cannot supply."""
+    try:
+        network = build(options)
+    except Unsettled as error:
+        if lacking or not trials:
+            raise _asking([*error.questions, *lacking], bool(trials)) from None
+        found = list(_candidates(build, options, {}))
+        candidates = {flags: each for flags, each in found if isinstance(each, Network)}
+        if not candidates:
+            raise next(each for _, each in found if isinstance(each, UsageError)) from None
+        candidates = _distinct(candidates)
+        return candidates[_by_episodes(trials, candidates)]
+    if lacking:
+        raise _asking(lacking, bool(trials))
     return network

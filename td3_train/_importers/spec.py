@@ -1,6 +1,5 @@
 """The file of `td3 import --spec`. docs/importing.md describes it."""
 
-import zipfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from td3_serve import _core
 from td3_serve._errors import UsageError, did_you_mean
 from td3_serve._observation import Doubles
-from td3_train._importers.normalizer import Normalizer
+from td3_train._importers.network import Bounds
 from td3_train._settings import read_toml
 
 Number = Annotated[float, Field(allow_inf_nan=False, ge=-3e38, le=3e38)]
@@ -22,16 +21,11 @@ Pairs = list[float] | list[list[float]]
 Name = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=1, le=250)]
 
-_DEFAULTS = {
-    "sb3": {"epsilon": 1e-8, "clip": 10},
-    "rsl_rl": {"epsilon": 0.01, "clip": np.inf},
-    "standard": {"epsilon": 0, "clip": np.inf},
-}
 _EXPECTED = {
     **dict.fromkeys(
         ["scale", "safe", "low", "high", "mean", "var", "std"], "a number or a list of numbers"
     ),
-    **dict.fromkeys(["range", "clip"], "[low, high] or a list of such pairs"),
+    **dict.fromkeys(["range", "clip", "raw_clip"], "[low, high] or a list of such pairs"),
     "offset": 'a number, a list of numbers, or for a term "action"',
     "names": 'a list of names, or for a term "action"',
 }
@@ -57,6 +51,7 @@ class Action(_Table):
     names: list[Name] | None = None
     scale: Numbers | None = None
     offset: Numbers | None = None
+    raw_clip: Pairs | None = None
     low: Limits = -np.inf
     high: Limits = np.inf
     safe: Numbers | None = None
@@ -87,48 +82,13 @@ class Term(_Table):
 
 
 class Statistics(_Table):
-    formula: Literal["sb3", "rsl_rl", "standard", "none"]
+    formula: Literal["sb3", "rl_games", "rsl_rl", "skrl", "standard", "none"]
     file: str | None = None
     mean: list[Number] | None = None
     var: list[Number] | None = None
     std: list[Number] | None = None
     epsilon: Annotated[Number, Field(ge=0)] | None = None
     clip: Annotated[float, Field(gt=0)] | None = None
-
-    def _numbers(self, folder: Path) -> dict[str, Any]:
-        given = self.model_dump(exclude={"formula", "file"}, exclude_none=True)
-        if self.file is None:
-            return given
-        path = folder / self.file.replace("\\", "/")
-        try:
-            with np.load(path, allow_pickle=False) as arrays:
-                if sum(entry.file_size for entry in arrays.zip.infolist()) > _core.max_file_bytes:
-                    raise ValueError(f"it is past the limit of {_core.max_file_bytes} bytes")
-                known = [name for name in arrays if name in type(self).model_fields]
-                return {name: arrays[name].astype(float) for name in known} | given
-        except (ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-            raise UsageError(f"{path} is not an .npz file of numbers: {error}") from None
-
-    def normalizer(self, folder: Path) -> Normalizer | None:
-        numbers = {name: np.ravel(each) for name, each in self._numbers(folder).items()}
-        if self.formula == "none":
-            if numbers:
-                raise UsageError('[normalizer] has numbers, but the formula "none"')
-            return None
-        if "mean" not in numbers or not numbers.keys() & {"var", "std"}:
-            raise UsageError("[normalizer] needs mean, and var or std, as lists or in its file")
-        settings = {
-            name: np.ravel(each) for name, each in _DEFAULTS[self.formula].items()
-        } | numbers
-        epsilon, clip = settings["epsilon"], settings["clip"]
-        if len(epsilon) != 1 or len(clip) != 1 or not clip[0] > 0:
-            raise UsageError("the normaliser's epsilon and clip are one number each")
-        with np.errstate(invalid="ignore"):
-            deviation = numbers["std"] if "std" in numbers else np.sqrt(numbers["var"])
-            divisor = (
-                np.sqrt(deviation**2 + epsilon) if self.formula == "sb3" else deviation + epsilon
-            )
-        return Normalizer(numbers["mean"], divisor, float(clip[0]))
 
 
 class Spec(_Table):
@@ -150,23 +110,35 @@ class Spec(_Table):
                 )
         return self
 
-    def network_inputs(self) -> int | None:
-        """What the terms add up to, as far as the spec alone tells."""
+    @property
+    def changes_values(self) -> bool:
+        return bool(self.action.rescales or self.action.raw_clip or self.observation)
+
+    def term_sizes(self) -> dict[str, int]:
+        """What each term adds to the network's input. None, unless the spec alone tells all."""
         actions, length = len(self.action.names or ()), self.history.length if self.history else 1
-        sizes = [
-            t.size or (len(t.names) if isinstance(t.names, list) else actions)
+        sizes = {
+            t.name: (t.size or (len(t.names) if isinstance(t.names, list) else actions))
+            * (t.history or length)
             for t in self.observation
-        ]
-        total = sum(
-            size * (t.history or length) for size, t in zip(sizes, self.observation, strict=True)
-        )
-        return total if sizes and all(sizes) else None
+        }
+        return sizes if all(sizes.values()) else {}
 
 
 def per_element(numbers: Any, size: int, what: str) -> Doubles:
     if isinstance(numbers, list) and len(numbers) != size:
         raise UsageError(f"{what} has {len(numbers)} numbers instead of {size}")
     return np.broadcast_to(np.array(numbers, np.float64), size)
+
+
+def limits(pairs: Any, size: int, what: str) -> Bounds:
+    if pairs is None:
+        pairs = [-np.inf, np.inf]
+    rows = pairs if pairs and isinstance(pairs[0], list) else [pairs]
+    if len(rows) not in (1, size) or not all(len(row) == 2 and row[0] <= row[1] for row in rows):
+        raise UsageError(f"{what} must be one [low, high], or {size} of those")
+    low, high = np.broadcast_to(rows, (size, 2)).T
+    return low, high
 
 
 def expect_distinct(names: Sequence[str], what: str) -> None:

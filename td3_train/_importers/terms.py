@@ -12,23 +12,21 @@ from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
 from td3_train._exporters.graph import GraphBuilder, is_batched
 from td3_train._importers.network import Bounds, Controller, Network, finish
-from td3_train._importers.spec import Action, History, Spec, Term, expect_distinct, per_element
+from td3_train._importers.spec import (
+    Action,
+    History,
+    Spec,
+    Term,
+    expect_distinct,
+    limits,
+    per_element,
+)
 from td3_train._spaces import element_names
 
 # A term's number, and its age in steps.
 _Slot = tuple[int, int]
 
 _NO_HISTORY = History(length=1, layout="by_term", order="oldest_first", fill="zeros")
-
-
-def _pairs(pairs: Any, size: int, what: str) -> Bounds:
-    if pairs is None:
-        pairs = [-np.inf, np.inf]
-    rows = pairs if pairs and isinstance(pairs[0], list) else [pairs]
-    if len(rows) not in (1, size) or not all(len(row) == 2 and row[0] <= row[1] for row in rows):
-        raise UsageError(f"{what} must be one [low, high], or {size} of those")
-    low, high = np.broadcast_to(rows, (size, 2)).T
-    return low, high
 
 
 @dataclass(frozen=True)
@@ -76,9 +74,9 @@ class _Term:
                 size,
                 f"{term.name}'s offset",
             ),
-            _pairs(term.clip, size, f"{term.name}'s clip"),
+            limits(term.clip, size, f"{term.name}'s clip"),
             per_element(term.scale, size, f"{term.name}'s scale"),
-            _pairs(term.range, size, f"{term.name}'s range"),
+            limits(term.range, size, f"{term.name}'s range"),
         )
 
     @property

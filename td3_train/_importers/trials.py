@@ -53,8 +53,10 @@ class Trials:
 
     def expect_actions(self, size: int) -> None:
         if size != self._actions.size:
+            both = ". If those are means and deviations, start --output with gaussian_mean"
             raise UsageError(
                 f"{self._name} takes {self._actions.size} actions, but the policy gives {size}"
+                + both * (size == 2 * self._actions.size)
             )
 
     def _stream(self, network: Network) -> Stream:

@@ -103,9 +103,9 @@ def test_a_run_resumes_and_is_evaluated_as_run_and_as_file(device, tmp_path):
     actual = evaluate(run.path, episodes=5, device="cuda")["returns"]
     assert actual == pytest.approx(expected, abs=1e-4)
     if device.type == "cuda":
-        assert evaluate(file, env=name, episodes=5, device="cuda")["returns"] == pytest.approx(
-            expected, abs=1e-4
-        )
+        assert evaluate(
+            file, env=name, env_kwargs={"device": str(device)}, episodes=5, device="cuda"
+        )["returns"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_file_is_evaluated_on_an_env_with_tensors_on_the_cpu(tmp_path):

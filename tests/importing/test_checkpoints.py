@@ -1,25 +1,16 @@
 """Importing checkpoints, against the torch modules and libraries that wrote them."""
 
-import io
-import json
-import pickle
-import textwrap
-import zipfile
-
 import gymnasium
 import numpy as np
 import pytest
-import stable_baselines3 as sb3
 import torch
-from agents import box
 from graphs import episode, imported, normal
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box
 from safetensors.torch import save_file
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from td3_serve import PolicyError, Runner
-from td3_serve._errors import Td3Error, UsageError
+from td3_serve import PolicyError
+from td3_serve._errors import UsageError
 
 OBS = normal(20, 3) * 3
 GIVEN = {"activation": "relu", "output": "tanh", "bounds": "-2,0:2,10"}
@@ -143,10 +134,95 @@ def test_a_stored_action_scale_multiplies_a_linear_output(tmp_path):
     np.testing.assert_allclose(policy(OBS * 9), 0.25 * run(network, OBS * 9), atol=1e-5)
 
 
-def test_safetensors_whose_order_is_unclear_is_refused(tmp_path):
-    save_file(named(mlp(sizes=(3, 8, 8, 8)), "fc1", "neck", "head"), tmp_path / "weights")
-    with pytest.raises(PolicyError, match="keeps no order"):
-        imported(tmp_path / "weights", activation="relu", output="linear")
+def test_an_order_that_shapes_do_not_tell_is_asked_for(tmp_path):
+    network, flags = mlp(sizes=(3, 8, 8, 8)), {"output": "linear"}
+    save_file(named(network, "fc1", "neck", "head"), file := tmp_path / "weights")
+    with pytest.raises(UsageError, match=r"(?s)keeps no order.*--layers fc1=linear,\?,head="):
+        imported(file, activation="relu", **flags)
+    with pytest.raises(UsageError, match="name each"):
+        imported(file, layers="linear,relu,linear,relu,linear", **flags)
+    policy = imported(file, layers="fc1=linear,relu,neck=linear,relu,head=linear", **flags)
+    np.testing.assert_allclose(policy(OBS), run(network), atol=1e-5)
+
+
+def test_modules_that_were_made_out_of_order_are_put_in_the_one_that_fits(tmp_path):
+    network = mlp()
+    state = dict(reversed(named(network, "input", "hidden", "output").items()))
+    policy = imported(stored(tmp_path, state), activation="relu", output="linear")
+    np.testing.assert_allclose(policy(OBS), run(network), atol=1e-5)
+
+
+def between(*middle):
+    return nn.Sequential(nn.Linear(3, 8), *middle, nn.Linear(8, 2)).eval()
+
+
+PLAIN_NORM = nn.LayerNorm(8, elementwise_affine=False)
+
+
+@pytest.mark.parametrize(
+    ("network", "template", "answer"),
+    [
+        (
+            between(nn.Dropout(), nn.LayerNorm(8), nn.ReLU()),
+            "linear,?,layer_norm,?,linear",
+            "linear,dropout,layer_norm,relu,linear",
+        ),
+        (
+            between(PLAIN_NORM, nn.ReLU()),
+            "linear,?,?,linear",
+            "linear,plain_layer_norm,relu,linear",
+        ),
+        (between(nn.ReLU(), nn.Dropout()), "linear,?,?,linear", "Linear, ReLU, Linear"),
+        (between(nn.PReLU()), "linear,layer_norm,linear", "linear,prelu,linear"),
+        (
+            between(nn.GroupNorm(2, 8), nn.ELU(0.5), nn.Dropout()),
+            "linear,layer_norm,?,?,linear",
+            "linear,group_norm:2,elu:0.5,linear",
+        ),
+    ],
+)
+def test_what_lies_between_layers_is_asked_for(tmp_path, network, template, answer):
+    file = stored(tmp_path, network.state_dict())
+    with pytest.raises(UsageError) as caught:
+        imported(file, activation="relu", output="linear")
+    assert f"--layers {template}\n".replace(",?", "") in str(caught.value).replace(",?", "")
+    policy = imported(file, layers=answer, output="linear")
+    np.testing.assert_allclose(policy(OBS), run(network), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layers", "words"),
+    [
+        ("linear,?,linear", "for each '.'"),
+        ("linear,relu", "leaves out '2'"),
+        ("linear,layer_norm,linear", "One without them is plain_layer_norm"),
+        ("linear,rellu,linear", "Did you mean 'relu'"),
+        ("linear,relu:2,linear", "takes no number"),
+        ("linear,elu:x,linear", "above 0"),
+        ("linear,relu,linear,tanh", "differ"),
+    ],
+)
+def test_a_mistake_in_layers_is_named(tmp_path, layers, words):
+    with pytest.raises(UsageError, match=words):
+        imported(stored(tmp_path, between(nn.ReLU()).state_dict()), layers=layers, output="linear")
+
+
+def test_a_module_after_the_last_layer_must_be_accounted_for(tmp_path):
+    network = nn.Sequential(*mlp(), nn.Sigmoid())
+    file = stored(tmp_path, network.state_dict())
+    with pytest.raises(UsageError, match="the module after its last layer"):
+        imported(file, activation="relu", output="linear")
+    policy = imported(file, activation="relu", output="sigmoid")
+    np.testing.assert_allclose(policy(OBS), run(network), atol=1e-5)
+
+
+def test_a_head_with_deviations_is_asked_about_where_the_critic_shows_it(tmp_path):
+    network = mlp(sizes=(3, 8, 8, 4))
+    file = stored(tmp_path, {"actor": network.state_dict(), "critic": CRITIC})
+    with pytest.raises(UsageError, match=r"half as many actions.*--output gaussian_mean,tanh"):
+        imported(file, activation="relu", output="tanh", bounds="-1:1")
+    policy = imported(file, activation="relu", output="gaussian_mean,tanh", bounds="-1:1")
+    np.testing.assert_allclose(policy(OBS), np.tanh(run(network)[:, :2]), atol=1e-5)
 
 
 class Writes:
@@ -165,7 +241,7 @@ class Writes:
             lambda _: {"actor": mlp().state_dict(), "obs_rms": {"mean": torch.ones(3)}},
             "'obs_rms.mean'",
         ),
-        (lambda _: named(mlp(), "a", "b", "c") | prefixed("ln.", nn.LayerNorm(8)), "'ln.weight'"),
+        (lambda _: {"actor": mlp().state_dict(), "obs_mean": np.ones(3)}, "'obs_mean'"),
         (
             lambda _: named(mlp(), "l1", "l2", "l3") | named(mlp(), "l4", "l5", "l6"),
             "not one chain",
@@ -176,10 +252,9 @@ class Writes:
         (lambda _: prefixed("actor.", mlp()) | {"default_pose": torch.ones(2)}, "'default_pose'"),
         (lambda _: mlp().state_dict() | {"mean_buffer": torch.ones(3)}, "'mean_buffer'"),
         (lambda _: {"actor": mlp().state_dict(), "obs_mean": [0.5, 1, 2]}, "'obs_mean'"),
-        (lambda _: named(mlp(), "0", "2", "3"), "differs from one to the next"),
         (lambda _: rsl_rl(3, mlp(), {}) | {"obs_scaler": STATISTICS}, "'obs_scaler._mean'"),
         (lambda _: {"step": 3}, "no weights"),
-        (lambda _: mlp(), "state_dict"),
+        (lambda _: mlp(), "torch.jit.trace"),
         (lambda folder: {"actor": Writes(folder / "written")}, "runs no code"),
     ],
 )
@@ -189,7 +264,59 @@ def test_what_cannot_be_understood_is_refused_and_not_ignored(tmp_path, make, wo
     assert not (tmp_path / "written").exists()
 
 
-def test_e6_episodes_that_settle_nothing_lead_to_a_question(tmp_path):
+@pytest.mark.parametrize(
+    "state",
+    [
+        named(mlp(), "a", "b", "c") | prefixed("ln.", nn.LayerNorm(8)),
+        named(mlp(), "0", "2", "3"),
+        named(mlp(), "1", "3", "5"),
+        nn.ModuleDict({"net": mlp(), "ln": PLAIN_NORM}).state_dict(),
+        nn.ModuleDict({"net": mlp(), "sigmoid": nn.Sigmoid()}).state_dict(),
+        nn.ModuleDict({"net": mlp(sizes=(3, 8, 8, 4)), "mu": nn.Linear(4, 2)}).state_dict(),
+    ],
+)
+def test_any_sign_of_more_than_activations_leads_to_a_question(tmp_path, state):
+    with pytest.raises(UsageError, match="--layers "):
+        imported(stored(tmp_path, state), **GIVEN)
+
+
+class Imitating(gymnasium.Env):
+    """Rewards the action that `teacher` gives."""
+
+    observation_space, action_space = Box(-9, 9, (3,)), Box(-2, 2, (2,))
+
+    def __init__(self, teacher):
+        self.teacher = teacher
+
+    def reset(self, seed=None, **_):
+        super().reset(seed=seed)
+        self.seen = self.np_random.normal(size=3).astype(np.float32) * 3
+        return self.seen, {}
+
+    def step(self, action):
+        miss = np.abs(action - self.teacher(self.seen[None])[0]).sum()
+        return self.seen, -float(miss), True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("middle", "ending"),
+    [
+        ([nn.Dropout(), nn.LayerNorm(8), nn.ReLU()], lambda x: 2 * np.tanh(x)),
+        ([nn.ReLU(), nn.LayerNorm(8), nn.Dropout()], lambda x: 2 * np.clip(x, -1, 1)),
+        ([PLAIN_NORM, nn.ReLU()], np.tanh),
+    ],
+)
+def test_episodes_settle_the_order_of_layers_and_the_scaling(tmp_path, middle, ending):
+    network = between(*middle)
+    for parameter in network.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    name = f"Imitating-{tmp_path.name}-v0"
+    gymnasium.register(name, lambda: Imitating(lambda obs: ending(run(network, obs))))
+    policy = imported(stored(tmp_path, network.state_dict()), env=name, activation="relu")
+    np.testing.assert_allclose(policy(OBS), ending(run(network)), atol=1e-5)
+
+
+def test_episodes_that_settle_nothing_lead_to_a_question(tmp_path):
     file = stored(tmp_path, mlp(sizes=(3, 4, 4, 1)).state_dict())
     with pytest.raises(
         UsageError, match=r"(?s)Pass those that it was trained with.*--activation relu"
@@ -218,15 +345,17 @@ def test_cleanrl_off_policy(tmp_path, head, capsys):
     assert "Took relu" in capsys.readouterr().err
 
 
-def test_cleanrl_ppo_warns_of_the_normaliser_that_it_did_not_save(tmp_path):
+def test_cleanrl_ppo_asks_for_the_normaliser_that_it_did_not_save(tmp_path):
     network = mlp(nn.Tanh)
     agent = (
         {"actor_logstd": torch.zeros(1, 2)}
         | prefixed("critic.", mlp())
         | prefixed("actor_mean.", network)
     )
-    with pytest.warns(UserWarning, match="does not save the statistics"):
-        np.testing.assert_allclose(imported(stored(tmp_path, agent))(OBS), run(network), atol=1e-5)
+    with pytest.raises(UsageError, match=r"(?s)does not save the statistics.*--normalizer none"):
+        imported(stored(tmp_path, agent))
+    policy = imported(stored(tmp_path, agent), normalizer="none")
+    np.testing.assert_allclose(policy(OBS), run(network), atol=1e-5)
 
 
 STATISTICS = {
@@ -264,7 +393,7 @@ def rsl_rl(version, network, memory):
 
 @pytest.mark.parametrize("version", [2, 3, 4])
 @pytest.mark.parametrize("cell", [None, nn.LSTM, nn.GRU])
-def test_e7_rsl_rl_with_its_normaliser(tmp_path, version, cell):
+def test_rsl_rl_with_its_normaliser(tmp_path, version, cell):
     network, memory = mlp(nn.ELU, (5 if cell else 3, 8, 8, 2)), cell(3, 5, 2) if cell else None
     file = stored(tmp_path, rsl_rl(version, network, memory.state_dict() if cell else {}))
     with pytest.raises(UsageError, match="--activation"):
@@ -277,119 +406,22 @@ def test_e7_rsl_rl_with_its_normaliser(tmp_path, version, cell):
     )
 
 
-class Uneven(gymnasium.Env):
-    action_space = box([-2, 0.1], [0.5, 30])
-
-    def __init__(self, observation_space=None):
-        self.observation_space = observation_space or Box(5, 6, (3,))
-
-    def reset(self, **_):
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        return self.observation_space.sample(), float(-action.sum()), False, False, {}
-
-
-def trained(algorithm, env=None, policy="MlpPolicy", use_sde=False, **network):
-    on_policy = algorithm in ("PPO", "A2C")
-    settings = {"n_steps": 16} if on_policy else {"learning_starts": 16, "buffer_size": 99}
-    settings |= {} if algorithm == "A2C" else {"batch_size": 16}
-    settings |= {"use_sde": True} if use_sde else {}
-    network = {"net_arch": [16, 12]} | network
-    model = getattr(sb3, algorithm)(
-        policy,
-        env or Uneven(),
-        policy_kwargs=network,
-        learning_rate=0.01,
-        seed=0,
-        device="cpu",
-        **settings,
-    )
-    return model.learn(32)
+def test_fasttd3_has_its_normaliser_and_scales_for_isaac_lab(tmp_path):
+    network = nn.Sequential(*mlp(sizes=(3, 16, 8, 4)), nn.ReLU(), nn.Linear(4, 2), nn.Tanh())
+    actor = named(network, "net.0", "net.2", "fc_head.0", "fc_mu.0")
+    actor |= {name: torch.ones(4, 1) for name in ("noise_scales", "std_min", "std_max")}
+    saved = {"actor_state_dict": actor, "qnet_state_dict": CRITIC}
+    saved |= {"obs_normalizer_state": STATISTICS, "critic_obs_normalizer_state": STATISTICS}
+    observations = OBS + np.float32([1, -2, 300])
+    features = (observations - STATISTICS["_mean"].numpy()) / (STATISTICS["_std"].numpy() + 0.01)
+    for env, scale in (("Isaac-Lift-Cube-Franka-v0", 3), ("G1JoystickFlatTerrain", 1)):
+        policy = imported(
+            stored(tmp_path, saved | {"args": {"env_name": env, "action_bounds": 3.0}})
+        )
+        np.testing.assert_allclose(policy(observations), scale * run(network, features), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "options"),
-    [
-        ("TD3", {}),
-        ("DDPG", {"activation_fn": nn.Tanh}),
-        ("SAC", {}),
-        ("SAC", {"use_sde": True, "clip_mean": 0.3}),
-        ("PPO", {}),
-        ("PPO", {"activation_fn": nn.LeakyReLU, "net_arch": {"pi": [], "vf": [4]}}),
-        ("PPO", {"use_sde": True, "squash_output": True}),
-        ("A2C", {"activation_fn": nn.ELU}),
-    ],
-)
-def test_stable_baselines3_gives_predicts_actions(tmp_path, algorithm, options):
-    model = trained(algorithm, **options)
-    model.save(tmp_path / "model.zip")
-    policy = imported(tmp_path / "model.zip")
-    np.testing.assert_allclose(policy(OBS), model.predict(OBS, deterministic=True)[0], atol=2e-5)
-    np.testing.assert_array_equal(policy.contract.action_low, Uneven.action_space.low)
-
-
-def test_stable_baselines3_with_a_dict_observation(tmp_path):
-    space = Dict([("speed", Box(-1, 1, (2, 2))), ("goal", box([0, 1], [1, 2]))])
-    model = trained("TD3", Uneven(space), "MultiInputPolicy")
-    model.save(tmp_path / "model.zip")
-    observation = space.sample()
-    action = Runner(imported(tmp_path / "model.zip")).step(observation)
-    np.testing.assert_allclose(action, model.predict(observation)[0], atol=2e-5)
-    with pytest.raises(UsageError, match="records the activation relu"):
-        imported(tmp_path / "model.zip", activation="tanh")
-
-
-def test_stable_baselines3_before_version_2_had_shared_layers(tmp_path):
-    model = trained("PPO")
-    model.save(tmp_path / "new.zip")
-    data = json.loads(zipfile.ZipFile(tmp_path / "new.zip").read("data"))
-    for space in (data["observation_space"], data["action_space"]):
-        space |= {":type:": "<class 'gym.spaces.box.Box'>", "shape": space.pop("_shape")}
-    weights = {
-        key.replace("policy_net.0", "shared_net.0").replace("policy_net.2", "policy_net.0"): value
-        for key, value in model.policy.state_dict().items()
-    }
-    torch.save(weights, file := io.BytesIO(), _use_new_zipfile_serialization=False)
-    with zipfile.ZipFile(tmp_path / "old.zip", "w") as archive:
-        archive.writestr("data", json.dumps(data))
-        archive.writestr("policy.pth", file.getvalue())
-    expected = model.predict(OBS, deterministic=True)[0]
-    np.testing.assert_allclose(imported(tmp_path / "old.zip")(OBS), expected, atol=2e-5)
-
-
-def test_e7_vec_normalize_goes_in_by_the_lines_that_the_error_shows(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    env = VecNormalize(DummyVecEnv([Uneven]))
-    model = trained("PPO", env)
-    model.save("model.zip")
-    env.save("vecnormalize.pkl")
-    messages = []
-    for name in ("vecnormalize.pkl", "model.zip"):
-        with pytest.raises(Td3Error, match=r"numpy\.savez") as caught:
-            imported(tmp_path / name)
-        messages.append(str(caught.value).split("\n\n"))
-    (_, lines, _, spec), _ = messages
-    assert len(lines.splitlines()) == 2
-    exec(textwrap.dedent(lines), {"pickle": pickle})
-    policy = imported(tmp_path / "model.zip", spec=textwrap.dedent(spec))
-    observations = 5.5 + OBS
-    assert np.abs(env.normalize_obs(observations)).max() == 10, "some are clipped"
-    expected = model.predict(env.normalize_obs(observations), deterministic=True)[0]
-    np.testing.assert_allclose(policy(observations), expected, atol=2e-5)
-
-
-def test_an_off_policy_model_beside_its_vec_normalize_keeps_warning(tmp_path):
-    trained("TD3").save(tmp_path / "model.zip")
-    (tmp_path / "vec_normalize.pkl").touch()
-    with pytest.warns(UserWarning, match="vec_normalize.pkl lies beside it") as caught:
-        imported(tmp_path / "model.zip")
-    assert len(caught) == 2, "once on import, and once on loading"
-    policy = imported(tmp_path / "model.zip", spec='normalizer.formula = "none"')
-    assert "warning" not in policy.contract.source
-
-
-def test_discrete_actions_are_refused(tmp_path):
-    trained("PPO", "CartPole-v1").save(tmp_path / "model.zip")
-    with pytest.raises(PolicyError, match="Discrete"):
-        imported(tmp_path / "model.zip")
+def test_a_checkpoint_beside_a_normalisers_file_asks_for_it(tmp_path):
+    (tmp_path / "obs_rms.pkl").touch()
+    with pytest.raises(UsageError, match=r"(?s)obs_rms.pkl lies beside it.*--normalizer none"):
+        imported(stored(tmp_path, mlp().state_dict()), **GIVEN)

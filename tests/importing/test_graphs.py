@@ -6,7 +6,16 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from graphs import episode, imported, nodes_of, normal, onnx_model, plain_actions, saved
+from graphs import (
+    episode,
+    imported,
+    nodes_of,
+    normal,
+    onnx_model,
+    plain_actions,
+    plain_session,
+    saved,
+)
 from onnx import TensorProto, helper, numpy_helper
 from programs import td3
 from torch import nn
@@ -30,7 +39,6 @@ def with_memory(tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("ignore:the dropped")
 def test_inputs_join_in_graph_order_and_a_dummy_state_is_dropped(tmp_path, capsys):
     policy = imported(with_memory(tmp_path), action_output="y", state=["dummy=echo", "total=sum"])
     assert episode(policy, [[1, 2, 10], [1, 2, 100]]).tolist() == [[10, 20], [200, 400]]
@@ -54,16 +62,16 @@ def test_inputs_join_in_graph_order_and_a_dummy_state_is_dropped(tmp_path, capsy
         ({"action_output": "y", "state": ["total=sum"], "bounds": "1:0"}, "not below"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the dropped")
 def test_unclear_ports_are_asked_about(tmp_path, options, words):
     with pytest.raises(UsageError, match=words):
         imported(with_memory(tmp_path), **options)
 
 
-def test_an_output_that_looks_like_memory_is_not_dropped_quietly(tmp_path):
-    with pytest.warns(UserWarning, match="--state IN=") as caught:
+def test_an_output_that_looks_like_memory_is_asked_about(tmp_path):
+    with pytest.raises(UsageError, match=r"may be memory.*--state total=.*--state none"):
         imported(with_memory(tmp_path), action_output="y")
-    assert any("'sum' has the size of 'b', 'total'" in str(each.message) for each in caught)
+    policy = imported(with_memory(tmp_path), action_output="y", state=["none"])
+    assert (policy.contract.observation_size, policy.contract.state_size) == (6, 0)
 
 
 def test_shape_arithmetic_and_noise_leave_the_graph(tmp_path):
@@ -90,7 +98,7 @@ def test_a_graph_that_mixes_the_rows_of_a_batch_stays_at_one(tmp_path):
     assert onnx.load(plain.path).graph.input[0].type.tensor_type.shape.dim[0].dim_param
 
 
-@pytest.mark.parametrize(("dtype", "opset", "kept"), [("float64", 9, 13), ("float16", 21, 21)])
+@pytest.mark.parametrize(("dtype", "opset", "kept"), [("float64", 9, 13), ("float16", 21, 13)])
 def test_other_float_types_become_float32(tmp_path, dtype, opset, kept):
     weights = W.astype(dtype)
     model = onnx_model(
@@ -169,15 +177,39 @@ def test_a_huge_tensor_is_refused_before_it_is_made(tmp_path):
             load(saved(model, tmp_path / "m.onnx"))
 
 
-def test_bounds_only_clip_a_graph_and_a_bare_tanh_is_pointed_out(tmp_path):
-    model = onnx_model(
-        nodes_of("h = MatMul x w", "y = Tanh h"), {"x": [1, 3]}, {"y": None}, {"w": W}
+@pytest.mark.parametrize("end", ["y = Tanh h", "y = Clip h low high"])
+def test_a_graph_that_gives_unit_actions_asks_whether_other_bounds_rescale(tmp_path, end):
+    constants = {"w": W, "low": np.float32(-1), "high": np.float32(1)}
+    model = onnx_model(nodes_of("h = MatMul x w", end), {"x": [1, 3]}, {"y": None}, constants)
+    source = saved(model, tmp_path / "m.onnx")
+    unit = plain_actions(source, OBS)
+    with pytest.raises(UsageError, match=r"--rescale.*--no-rescale"):
+        imported(source, bounds="-2,0.1:2,4.1")
+    policy = imported(source, bounds="-2,0.1:2,4.1", rescale=True)
+    np.testing.assert_allclose(policy(OBS), [0, 2.1] + 2 * unit, atol=1e-5)
+    policy = imported(source, bounds="-2,0.1:2,inf", rescale=False)
+    np.testing.assert_allclose(
+        plain_actions(policy.path, OBS), np.maximum(unit, [-2, 0.1]), atol=1e-6
     )
-    with pytest.warns(UserWarning, match="ends in a tanh"):
-        policy = imported(saved(model, tmp_path / "m.onnx"), bounds="-2,0.1:2,inf")
-    expected = np.maximum(np.tanh(OBS @ W), [-2, 0.1])
-    np.testing.assert_allclose(plain_actions(policy.path, OBS), expected, atol=1e-6)
     assert policy.contract.safe_action.tolist() == [0, np.float32(0.1)]
+
+
+def test_quantised_ports_take_and_give_real_numbers(tmp_path):
+    nodes = nodes_of(
+        "real = DequantizeLinear x step zero",
+        ("weights = DequantizeLinear w steps", {"axis": 1}),
+        "h = MatMul real weights",
+        "y = QuantizeLinear h step zero",
+    )
+    constants = {"w": np.int8(W * 40), "steps": np.float32([0.06, 0.01])}
+    constants |= {"step": np.float32(0.01), "zero": np.int8(-20)}
+    model = onnx_model(nodes, {"x": [1, 3]}, {"y": None}, constants, dtype=np.int8)
+    source = saved(model, tmp_path / "m.onnx")
+    integers = np.int8(np.clip(OBS * 50, -128, 127))
+    outputs = np.array([plain_session(source).run(None, {"x": x[None]})[0][0] for x in integers])
+    assert outputs.max() == 127, "some saturate"
+    actions = imported(source)((integers + 20.0) * 0.01)
+    np.testing.assert_allclose(actions, (outputs + 20.0) * 0.01, atol=0.0051)
 
 
 def test_reseal_accepts_a_deliberate_edit(tmp_path, memory_file):
@@ -227,8 +259,12 @@ def test_the_command_prints_only_its_result_and_keeps_the_source(tmp_path):
     done = td3("import", source, "-o", tmp_path / "p.onnx", "--bounds", "-1:1")
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'p.onnx'}\n")
     assert Policy(tmp_path / "p.onnx").contract.action_high.tolist() == [1, 1]
-    with pytest.raises(UsageError, match="overwrite the source"):
-        imported(source, source)
+    foreign = saved(linear(), tmp_path / "other.onnx")
+    for kept, words in ((source, "an input of this command"), (foreign, "as td3 wrote it")):
+        with pytest.raises(UsageError, match=f"{words}.*--force"):
+            imported(source, kept)
+        assert onnx.load(kept) == linear()
+    assert imported(source, foreign, force=True).contract.sealed
 
 
 class Mixed(nn.Module):

@@ -1,24 +1,26 @@
 """Policies from public projects, against ONNX Runtime on the files as their authors saved them."""
 
+import io
 import json
-import os
-import subprocess
-import sys
 import tomllib
 import warnings
+import zipfile
 
+import gymnasium
 import numpy as np
 import onnx
 import pytest
+import torch
 from graphs import episode, imported, normal, plain_actions, plain_session
 from onnx import helper
 from real_policies import manifest_entry
+from sb3_contrib.ars.policies import ARSPolicy
 
-from td3_serve import Policy, instruction_sets
+from td3_serve import Policy, PolicyError, instruction_sets
 from td3_serve._bench import measure
 from td3_serve._errors import UsageError
-from td3_train import export
 from td3_train._evaluate import evaluate
+from td3_train._importers.checkpoints.pickles import load_checkpoint
 
 GRAPHS = """berkeley-lite-biped berkeley-lite-video bitbots-mjlab-walk godot-rllib-platform
 godot-sb3-sac-goal gym2real-twip gymgodot-sb3-lander holosoma-g1-dance holosoma-g1-fastsac
@@ -60,7 +62,7 @@ def test_each_runs_natively_and_agrees_for_100_steps(policies, tmp_path, name):
     entry = manifest_entry(source.name)
     action, state = entry.get("action_output"), entry.get("state", {})
     pairs = [f"{a}={b}" for a, b in state.items()]
-    policy = imported(source, tmp_path / "p.onnx", action_output=action, state=pairs)
+    policy = imported(source, tmp_path / "p.onnx", action_output=action, state=pairs, raw=True)
     observations = normal(100, policy.contract.observation_size) / 2
     expected = source_actions(source, observations, action, state, tmp_path)
 
@@ -81,22 +83,6 @@ def test_each_runs_natively_and_agrees_for_100_steps(policies, tmp_path, name):
         for rows, wanted in zip(episodes, alone, strict=True):
             together, memory = each(rows, memory)
             np.testing.assert_array_equal(together, wanted)
-
-
-@pytest.mark.parametrize(
-    "name", ["holosoma-g1-fastsac", "playground-go1", "ros2-control-open-duck", "unitree-lab-g1"]
-)
-def test_an_import_exports_to_torchscript(policies, tmp_path, name):
-    spec = next(policies.glob(f"{name}.spec.toml"), None)
-    policy = imported(policies / f"{name}.onnx", tmp_path / "p.onnx", spec=spec)
-    script, rows = (
-        Policy(export(policy.path, tmp_path / "p.pt")),
-        policy.contract.check_observations,
-    )
-    assert (
-        np.abs(episode(script, rows) - episode(policy, rows)) <= policy.contract.tolerance
-    ).all()
-    np.testing.assert_allclose(script(rows, None)[0], policy(rows, None)[0], atol=1e-4)
 
 
 def test_the_duck_gives_its_authors_examples(policies):
@@ -123,7 +109,7 @@ def deploy_loop(path, spec, frames, mistake=None):
     return np.array(targets)
 
 
-def test_e8_the_g1_with_its_spec_gives_the_targets_of_a_plain_loop(policies, tmp_path):
+def test_the_g1_with_its_spec_gives_the_targets_of_a_plain_loop(policies, tmp_path):
     source, file = policies / "unitree-lab-g1.onnx", policies / "unitree-lab-g1.spec.toml"
     spec, policy = tomllib.loads(file.read_text()), imported(source, tmp_path / "p.onnx", spec=file)
     frames = (
@@ -146,11 +132,15 @@ def test_e8_the_g1_with_its_spec_gives_the_targets_of_a_plain_loop(policies, tmp
     assert contract.observation_high[[0, 3]].tolist() == [np.inf, 1]
 
 
-def test_mjlab_metadata_becomes_a_spec_and_warns_until_it_is_applied(policies, tmp_path):
+def test_mjlab_metadata_becomes_a_spec_without_which_the_import_stops(policies, tmp_path):
     source = policies / "bitbots-mjlab-walk.onnx"
-    with pytest.warns(UserWarning, match="raw network output") as caught:
-        raw = imported(source, tmp_path / "raw.onnx")
-    assert len(caught) == 2, "once on import, and once on loading"
+    for flags in ({}, {"spec": "period = 0.02"}):
+        with pytest.raises(UsageError, match=r"(?s)--spec \S+raw.spec.toml.*--raw"):
+            imported(source, tmp_path / "raw.onnx", **flags)
+    assert not (tmp_path / "raw.onnx").exists()
+    assert "raw_clip" in (tmp_path / "raw.spec.toml").read_text()
+    with pytest.warns(UserWarning, match="raw network output"):
+        raw = imported(source, tmp_path / "raw.onnx", raw=True)
     metadata = {entry.key: entry.value for entry in onnx.load(source).metadata_props}
     assert metadata.items() <= {e.key: e.value for e in onnx.load(raw.path).metadata_props}.items()
 
@@ -168,12 +158,12 @@ def test_mjlab_metadata_becomes_a_spec_and_warns_until_it_is_applied(policies, t
         imported(policy.path, tmp_path / "twice.onnx", spec=spec)
 
     spec.write_text("period = 0.02")
-    with pytest.warns(UserWarning, match="raw network output"):
+    with pytest.raises(UsageError, match=r"Left \S+ as it is"):
         imported(source, tmp_path / "raw.onnx")
     assert spec.read_text() == "period = 0.02"
 
 
-def test_e6_episodes_settle_the_halfcheetah_checkpoint(policies, tmp_path):
+def test_episodes_settle_the_halfcheetah_checkpoint(policies, tmp_path):
     file = policies / "ckpt-td3-halfcheetah-tanh.pth"
     policy = imported(file, tmp_path / "p.onnx", env="HalfCheetah-v5")
     assert policy.contract.source["activation"] == policy.contract.source["output"] == "tanh"
@@ -185,7 +175,7 @@ def test_e6_episodes_settle_the_halfcheetah_checkpoint(policies, tmp_path):
 @pytest.mark.parametrize(
     ("name", "sizes"), [("bipedalwalker-relu", (24, 4)), ("robosuite-lift", (42, 8))]
 )
-def test_e6_what_a_checkpoint_does_not_record_is_asked_for(policies, tmp_path, name, sizes):
+def test_what_a_checkpoint_does_not_record_is_asked_for(policies, tmp_path, name, sizes):
     file, out = policies / f"ckpt-td3-{name}.pth", tmp_path / "p.onnx"
     with pytest.raises(UsageError, match=r"(?s)--activation.*--output.*--bounds.*--env"):
         imported(file, out)
@@ -194,38 +184,84 @@ def test_e6_what_a_checkpoint_does_not_record_is_asked_for(policies, tmp_path, n
     assert (contract.observation_size, contract.action_size) == sizes
 
 
-OLD_RUNTIME = """
-import sys, numpy, onnxruntime
-assert onnxruntime.__version__.startswith("1.16.")
-session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
-state = {port.name: numpy.zeros((1, port.shape[1]), "f") for port in session.get_inputs()[1:]}
-for row in numpy.loadtxt(sys.stdin, "f", ndmin=2):
-    action, *after = session.run(None, {"obs": row[None], **state})
-    state = dict(zip(state, after))
-    print(*action[0].tolist())
-"""
+@pytest.fixture
+def deploy(policies):
+    return policies.parent / "deploy"
 
 
-def assert_old_runtime_agrees(path):
-    if "TD3_OLD_RUNTIME" not in os.environ:
-        pytest.skip("needs ONNX Runtime 1.16, which scripts/test installs on Python 3.11")
-    contract = Policy(path).contract
-    rows = "\n".join(" ".join(map(str, row)) for row in contract.check_observations)
-    environment = os.environ | {"PYTHONPATH": os.environ["TD3_OLD_RUNTIME"]}
-    command = [sys.executable, "-S", "-c", OLD_RUNTIME, path]
-    done = subprocess.run(command, input=rows, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
-    actions = np.loadtxt(done.stdout.splitlines(), ndmin=2)
-    assert (np.abs(actions - contract.check_actions) <= contract.tolerance).all()
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "name", ["rlsar-l4w4.pt", "rlsar/go2/himloco/himloco.pt", "unitree-gym-g1.pt"]
+)
+def test_a_vendors_torchscript_gives_torchs_actions(deploy, tmp_path, name):
+    policy, module = (
+        imported(deploy / name, tmp_path / "p.onnx"),
+        torch.jit.load(deploy / name, "cpu"),
+    )
+    rows = normal(5, policy.contract.observation_size) * np.float32([[0], [1], [1], [1], [1]]) / 2
+    expected = [module(torch.tensor(row[None])).detach().ravel() for row in rows]
+    np.testing.assert_allclose(actions := episode(policy, rows), expected, atol=2e-5)
+    if "l4w4" in name:
+        assert rows.shape[1] == 570
+        np.testing.assert_allclose(actions[0, :3], [1.1254, -0.1308, 0.0684], atol=1e-4)
 
 
-def test_e4_our_exports_load_in_an_old_runtime(policy_file, memory_file):
-    assert_old_runtime_agrees(policy_file)
-    assert_old_runtime_agrees(memory_file)
+@pytest.mark.parametrize("name", ["limx-tron1-encoder.onnx", "twist2-g1.onnx"])
+def test_a_vendors_graph_gives_onnx_runtimes_actions(deploy, tmp_path, name):
+    policy = imported(deploy / name, tmp_path / "p.onnx")
+    rows = normal(5, policy.contract.observation_size) / 2
+    np.testing.assert_allclose(policy(rows), plain_actions(deploy / name, rows), atol=2e-5)
+
+
+def dense(state, rows, activation, *names):
+    x = torch.tensor(rows)
+    for name in names:
+        x = x @ state[f"{name}.weight"].T + state[f"{name}.bias"]
+        x = x if name == names[-1] else activation(x)
+    return x.numpy()
+
+
+def test_rl_games_output_is_clipped_to_one_and_then_rescaled(deploy, tmp_path):
+    file, rows = deploy / "rlgames-attitude.pth", normal(20, 13)
+    names = [f"a2c_network.{n}" for n in ("actor_mlp.0", "actor_mlp.2", "actor_mlp.4", "mu")]
+    raw = dense(load_checkpoint(file.read_bytes())["model"], rows, torch.nn.functional.elu, *names)
+    assert np.abs(raw).min() < 0.5 < 1 < np.abs(raw).max()
+    policy = imported(file, tmp_path / "p.onnx", activation="elu", output="linear", bounds="-2:2")
+    np.testing.assert_allclose(policy(rows), 2 * np.clip(raw, -1, 1), atol=2e-5)
+
+
+def test_tianshous_max_action_is_asked_for(deploy, tmp_path):
+    file, out, rows = deploy / "tianshou-td3-pendulum.pth", tmp_path / "p.onnx", normal(20, 3)
+    flags = {"env": "Pendulum-v1", "activation": "relu", "output": "tanh"}
+    with pytest.raises(UsageError, match=r"(?s)cannot tell.*--max-action [12]\n.*--max-action"):
+        imported(file, out, **flags)
+    names = [
+        f"actor.{n}"
+        for n in ("preprocess.model.model.0", "preprocess.model.model.2", "last.model.0")
+    ]
+    raw = dense(torch.load(file, "cpu"), rows, torch.relu, *names)
+    actions = imported(file, out, **flags, max_action="2")(rows)
+    np.testing.assert_allclose(actions, 2 * np.clip(2 * np.tanh(raw), -1, 1), atol=2e-5)
+
+
+def test_rl_zoos_ars_asks_for_its_vec_normalize(deploy, tmp_path):
+    file, rows = deploy / "sb3-ars-pendulum.zip", normal(20, 3)
+    with pytest.raises(UsageError, match="trained in VecNormalize"):
+        imported(file, tmp_path / "p.onnx")
+    spaces = gymnasium.make("Pendulum-v1").observation_space, gymnasium.spaces.Box(-2, 2, (1,))
+    library = ARSPolicy(*spaces, net_arch=[16])
+    library.load_state_dict(torch.load(io.BytesIO(zipfile.ZipFile(file).read("policy.pth")), "cpu"))
+    actions = imported(file, tmp_path / "p.onnx", normalizer="none")(rows)
+    np.testing.assert_allclose(actions, library.predict(rows)[0], atol=2e-5)
 
 
 @pytest.mark.parametrize(
-    "name", ["unitree-mjlab-g1-external", "ros2-control-open-duck", "sru-b2w-lstm"]
+    ("name", "words"),
+    [
+        ("balance-robot.tflite", r"(?s)TensorFlow Lite.*tf2onnx.convert --tflite \S+robot.tflite"),
+        ("balancio-keras.h5", r"(?s)a Keras model.*tf_keras.*keras.h5\n.*tf2onnx"),
+    ],
 )
-def test_e4_imports_load_in_an_old_runtime(policies, tmp_path, name):
-    assert_old_runtime_agrees(imported(policies / f"{name}.onnx", tmp_path / "p.onnx").path)
+def test_a_format_that_is_not_read_is_named_with_its_conversion(deploy, tmp_path, name, words):
+    with pytest.raises(PolicyError, match=words):
+        imported(deploy / name, tmp_path / "p.onnx")

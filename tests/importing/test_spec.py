@@ -1,6 +1,7 @@
 """`--spec`, on networks that give out what they take in."""
 
 import numpy as np
+import onnx
 import pytest
 from graphs import episode, imported, nodes_of, onnx_model, plain_actions, saved
 
@@ -70,12 +71,24 @@ def test_a_term_is_shifted_clipped_and_scaled_and_the_previous_action_is_the_net
         ('formula = "sb3", var = [4, 0]', [1, 10]),
         ('formula = "sb3", var = [4, 0], epsilon = 12, clip = 0.25', [0.25, 0.25]),
         ('formula = "rsl_rl", std = [2, 0]', [2 / 2.01, 100]),
+        ('formula = "rl_games", var = [4, 0]', [2 / 4.00001**0.5, 5]),
+        ('formula = "skrl", var = [4, 0]', [1, 5]),
         ('formula = "standard", var = [4, 0.25]', [1, 2]),
     ],
 )
-def test_e7_each_normaliser_has_its_own_formula(tmp_path, table, expected):
+def test_each_normaliser_has_its_own_formula(tmp_path, table, expected):
     policy = imported(echo(tmp_path, 2), spec=f"normalizer = {{mean = [1, 2], {table}}}")
     np.testing.assert_allclose(policy([[3, 3]])[0], expected, rtol=1e-6)
+
+
+def test_raw_clip_acts_before_the_scale_and_before_the_action_is_remembered(tmp_path):
+    spec = """
+    action = {raw_clip = [[-1, 1], [-50, 50]], scale = 2, offset = 10}
+    observation = [{name = "last", source = "previous_action"}, {name = "angle", size = 1}]
+    """
+    policy = imported(echo(tmp_path, 3, [2, 0]), spec=spec)
+    assert episode(policy, [[8], [-0.5], [0]]).tolist() == [[12, 10], [9, 12], [10, 9]]
+    assert policy.contract.action_high.tolist() == [12, 110]
 
 
 def test_sizes_that_do_not_add_up_are_shown_term_by_term(tmp_path):
@@ -102,6 +115,8 @@ TERM = '[[observation]]\nname = "q"\n'
         ('action.scale = "0.25"', "action.scale must be a number or a list"),
         ('action.names = ["a"]', "1 names, but the network gives 2"),
         ('action.names = ["a", "a"]', "'a' is given twice"),
+        ("action.raw_clip = 1", "raw_clip must be .low, high."),
+        ("action.raw_clip = [1, -1]", "raw_clip must be one"),
         ("action = {low = 1, high = 0}", "low must be below"),
         ("action = {high = 1, safe = 2}", "safe action 0 is 2"),
         ("action.extras.kp = [1]", "kp has 1 numbers instead of 2"),
@@ -128,3 +143,25 @@ TERM = '[[observation]]\nname = "q"\n'
 def test_a_mistake_in_a_spec_is_named(tmp_path, spec, words):
     with pytest.raises(UsageError, match=words):
         imported(echo(tmp_path, 2), spec=spec)
+
+
+@pytest.mark.parametrize(
+    ("flatten", "second"),
+    [
+        ("1.000,1.000", [1, 2, 10, 20]),
+        ("0.000,0.000", [1, 10, 2, 20]),
+        ("False,False", [1, 10, 2, 20]),
+    ],
+)
+def test_mjlabs_history_is_by_frame_unless_it_is_flattened(tmp_path, flatten, second):
+    for element, expected in enumerate(second):
+        model = onnx.load(source := echo(tmp_path, 4, [element]))
+        metadata = {"joint_names": "hip", "default_joint_pos": "0.000", "action_scale": "1.0"}
+        metadata["observation_names"] = "joint_pos,joint_vel"
+        metadata["observation_terms_history_length"] = "2.000,2.000"
+        metadata["observation_terms_flatten_history_dim"] = flatten
+        onnx.helper.set_model_props(model, metadata)
+        with pytest.raises(UsageError, match="Wrote"):
+            imported(saved(model, source))
+        policy = imported(source, spec=tmp_path / "imported.spec.toml")
+        assert episode(policy, [[1, 10], [2, 20]])[1, 0] == expected

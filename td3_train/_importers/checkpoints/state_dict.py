@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from td3_serve._errors import PolicyError, listing
-from td3_train._importers.actor import Actor
+from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.layers import Linear, input_size, of_kind
+from td3_train._importers.checkpoints.modules import ModuleReader
+from td3_train._importers.checkpoints.weights import Weights
 from td3_train._importers.network import Bounds
-from td3_train._importers.weights import Weights
 
 
 def _word(words: str) -> str:
@@ -26,6 +28,20 @@ _NOISE = _UNLESS_OBSERVED + (
 _HISTORY = (
     _UNLESS_OBSERVED + _word("loss|losses|rewards?|returns?|scores?") + r"[^.]*$|" + _word("rng")
 )
+_COUNTER = _word("steps?|it|iter|iteration|epochs?|episodes?|count|updates?")
+
+
+def read_actor(format: str, weights: Weights, *names: str) -> Actor:
+    """Of the modules with these names, in this order."""
+    reader = ModuleReader(weights)
+    layers = reader.read(*names)
+    return Actor(
+        format,
+        layers,
+        doubts=reader.doubts,
+        is_order_open=reader.is_order_open,
+        named_activations=reader.activations,
+    )
 
 
 def _first_of_several(weights: Weights) -> Weights:
@@ -37,16 +53,9 @@ def _only_actor(weights: Weights) -> Weights:
     weights.drop(_NOT_ACTOR)
     weights.drop(_HISTORY)
     # Other tensors may be a shared trunk or a normaliser, and stay to be taken or refused.
-    for name in weights.names(_word("steps?|it|iter|iteration|epochs?|episodes?|count|updates?")):
-        if weights.is_scalar(name):
+    for name in weights.names(_COUNTER):
+        if weights.tensors[name].numel() == 1:
             weights.drop(f"^{re.escape(name)}$")
-    starts = {name.partition(".")[0] + "." for name in weights.names()}
-    if (
-        len(starts) == 1
-        and all(name.count(".") > 0 for name in weights.names())
-        and not weights.names(r"^[^.]*\.weight$")
-    ):
-        return _only_actor(weights.part(starts.pop()))
     return weights
 
 
@@ -55,7 +64,7 @@ def _bounds(weights: Weights, size: int) -> Bounds | None:
         names = weights.names(rf"(^|\.)({pattern})$")
         if not names:
             return None
-        values = weights.take(names[0])
+        values = weights.take(names[0]).numpy()
         # CleanRL has stored one row for each of its envs.
         rows = values.reshape(-1, size) if values.size % size == 0 else values.reshape(-1, 1)
         if not rows.size or np.ptp(rows, axis=0).any():
@@ -72,29 +81,52 @@ def _bounds(weights: Weights, size: int) -> Bounds | None:
     return middle - half, middle + half
 
 
+def _head_doubt(actor: Actor, whole: Weights) -> str | None:
+    """Signs that an actor without deviations of its own has them in its last layer."""
+    outputs = of_kind(actor.layers, Linear)[-1].gives
+    critics = {
+        t.shape[-1] for n, t in whole.tensors.items() if t.ndim == 2 and re.search(_NOT_ACTOR, n)
+    }
+    half, full = (input_size(actor.layers) + size in critics for size in (outputs // 2, outputs))
+    if outputs % 2 or full:
+        return None
+    if half:
+        return "its critic takes half as many actions as its last layer gives"
+    return (
+        "it has SAC's temperature, but no deviations" if whole.names(_word("log_alpha")) else None
+    )
+
+
 def read_state_dict(weights: Weights) -> Actor:
+    whole = replace(weights, tensors=dict(weights.tensors))
     weights = _only_actor(_first_of_several(weights))
-    if not weights.names(r"weight$"):
+    if not weights.names(r"weight(_ih.*)?$"):
         found = f"only {listing(weights.names())}" if weights.names() else "none of an actor"
         raise PolicyError(f"it has no weights that td3 recognises: its tensors are {found}")
-    is_clean_ppo = "actor_logstd" in weights and "actor_mean.0.weight" in weights
-    is_clean = "action_scale" in weights and bool(weights.names(r"^fc_(mu|mean)\.weight$"))
-    weights.drop(_NOISE)
-    actor = Actor("state dict", weights.chain(""))
+    is_clean_ppo = weights.names(r"(^|\.)actor_logstd$") and weights.names(
+        r"actor_mean\.0\.weight$"
+    )
     scales = bool(weights.names(r"(^|\.)action_scale$"))
-    bounds = _bounds(weights, actor.action_size)
+    is_clean = scales and weights.names(r"(^|\.)fc_(mu|mean)\.weight$")
+    has_noise = weights.drop(_NOISE)
+    actor = read_actor("state dict", weights, "")
+    bounds = _bounds(weights, of_kind(actor.layers, Linear)[-1].gives)
     weights.expect_all_taken()
     if is_clean_ppo:
-        doubt = "CleanRL's PPO normalises observations, and does not save the statistics"
+        lacks = (
+            "CleanRL's PPO normalises observations, and does not save the statistics. Give them in "
+            'a spec\'s [normalizer], with formula = "sb3"'
+        )
         return replace(
             actor,
             format="CleanRL",
             usual_activation="tanh",
             output="linear",
-            may_lack_normalizer=doubt,
+            lacks_normalizer=lacks,
         )
     if is_clean:
         return replace(
             actor, format="CleanRL", usual_activation="relu", output="tanh", bounds=bounds
         )
-    return replace(actor, bounds=bounds, scales_linear=scales)
+    doubt = None if has_noise else _head_doubt(actor, whole)
+    return replace(actor, bounds=bounds, scales_linear=scales, doubts_head=doubt)

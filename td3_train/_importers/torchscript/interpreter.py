@@ -6,6 +6,7 @@ memory that a module keeps in them become the policy's state.
 
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _TENSOR_FUNCTIONS = frozenset(
     roll round rsqrt rsub select selu sigmoid sign silu sin size slice softmax softplus split
     split_with_sizes sqrt square squeeze stack std sub sum t tan tanh tensor to transpose
     true_divide type_as unbind unflatten unsqueeze var view view_as where zero zeros zeros_like
+    as_tensor logsumexp softsign threshold tile unfold
     constant_pad_nd cross einsum index_put linalg_cross pad scaled_dot_product_attention
     Bool Float Int ScalarImplicit""".split()  # noqa: SIM905
 )
@@ -39,6 +41,24 @@ _TENSOR_FUNCTIONS = frozenset(
 def _append(items: list[Any], item: Any) -> list[Any]:
     items.append(item)
     return items
+
+
+def _rms_norm(x: torch.Tensor, shape: list[int], gain: Any, epsilon: float | None) -> torch.Tensor:
+    """Spelt out, since torch's exporter lacks it."""
+    square = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
+    x = x / (square + (torch.finfo(torch.float32).eps if epsilon is None else epsilon)).sqrt()
+    return x if gain is None else x * gain
+
+
+def _expect_recurrent_sizes(x: torch.Tensor, state: Any, weights: Any, *settings: Any) -> None:
+    """torch checks them in its Python layer, which a trace does not keep."""
+    _, layers, _, _, is_two_way, is_batch_first = settings
+    start = (layers * (1 + is_two_way), x.shape[not is_batch_first])
+    states = state if isinstance(state, list) else [state]
+    widths = [weights[1].shape[1], len(weights[1]) // 4][: len(states)]
+    expected = [(*start, width) for width in widths]
+    if x.ndim != 3 or x.shape[2] != weights[0].shape[1] or [s.shape for s in states] != expected:
+        raise RuntimeError("a recurrent layer gets an input or a state of another size")
 
 
 _PLAIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -53,6 +73,9 @@ _PLAIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "aten::format": lambda text, *_: text,
     "aten::len": len,
     "aten::list": list,
+    "aten::lift_fresh": lambda tensor: tensor,
+    "aten::rms_norm": _rms_norm,
+    "aten::str": lambda _: "",  # only a print or an error's text has a use for one
     "aten::randn_like": lambda like, *_: torch.zeros_like(like),  # noise is set to zero
     "aten::normal": lambda mean, spread, _: mean + torch.zeros_like(spread),
     "prim::ListConstruct": lambda *items: list(items),
@@ -63,8 +86,33 @@ _PLAIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prim::data": lambda tensor: tensor,
     "prim::device": lambda _: torch.device("cpu"),
     "prim::dtype": lambda tensor: tensor.dtype,
+    "prim::shape": lambda tensor: list(tensor.shape),
     "prim::unchecked_cast": lambda value: value,
 }
+
+
+class _Block:
+    """A graph's structure as Python objects, since each walk through torch's own is slow."""
+
+    def __init__(self, block: Any) -> None:
+        self._block = block  # its nodes live only as long as it does
+        self.inputs = [port.unique() for port in block.inputs()]
+        self.outputs = [port.unique() for port in block.outputs()]
+        self.nodes = [_Node(node) for node in block.nodes()]
+
+
+class _Node:
+    def __init__(self, node: Any) -> None:
+        self.node, self.kind = node, node.kind()
+        self.inputs = [port.unique() for port in node.inputs()]
+        self.tensors = [port.unique() for port in node.inputs() if "Tensor" in str(port.type())]
+        self.outputs = [port.unique() for port in node.outputs()]
+        self.blocks = [_Block(block) for block in node.blocks()]
+
+
+@lru_cache(maxsize=2)
+def _program(module: Any, method: str) -> _Block:
+    return _Block(getattr(module, method).inlined_graph)
 
 
 class _Submodule:
@@ -78,16 +126,13 @@ class Interpreter:
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         self._module, self._dtype = module, dtype
         self.attributes: dict[str, torch.Tensor] = {}
-        self._graphs: dict[str, Any] = {}
         self._as_read: dict[str, torch.Tensor] = {}
         self._of_shapes: set[int] = set()
-        self._nodes_run = 0
+        self.nodes_run = 0
 
     def call(self, method: str, *arguments: Any) -> Any:
-        self._nodes_run, self._of_shapes = 0, set()
-        if method not in self._graphs:
-            self._graphs[method] = getattr(self._module, method).inlined_graph
-        graph = self._graphs[method]
+        self.nodes_run, self._of_shapes = 0, set()
+        graph = _program(self._module, method)
         with torch.no_grad():
             return self._block(graph, [_Submodule("", self._module._c), *arguments], {})[0]
 
@@ -100,26 +145,23 @@ class Interpreter:
             )
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
-    def _block(self, block: Any, inputs: list[Any], values: dict[int, Any]) -> list[Any]:
-        values.update(zip((port.unique() for port in block.inputs()), inputs, strict=True))
-        for node in block.nodes():
-            self._nodes_run += 1
-            if self._nodes_run > _MAX_NODES_RUN:
+    def _block(self, block: _Block, inputs: list[Any], values: dict[int, Any]) -> list[Any]:
+        values.update(zip(block.inputs, inputs, strict=True))
+        for step in block.nodes:
+            self.nodes_run += 1
+            if self.nodes_run > _MAX_NODES_RUN:
                 raise PolicyError(f"a step runs more than the limit of {_MAX_NODES_RUN} nodes")
-            results = self._node(node, [values[port.unique()] for port in node.inputs()], values)
-            values.update(zip((port.unique() for port in node.outputs()), results, strict=True))
-            if node.kind() in _OF_SHAPES or not (
-                node.kind().startswith("prim::") or self._is_data(node)
+            results = self._node(step, [values[port] for port in step.inputs], values)
+            values.update(zip(step.outputs, results, strict=True))
+            if step.kind in _OF_SHAPES or not (
+                step.kind.startswith("prim::") or self._is_data(step)
             ):
-                self._of_shapes.update(port.unique() for port in node.outputs())
-        return [values[port.unique()] for port in block.outputs()]
+                self._of_shapes.update(step.outputs)
+        return [values[port] for port in block.outputs]
 
-    def _is_data(self, node: Any) -> bool:
+    def _is_data(self, step: _Node) -> bool:
         """Whether a tensor that it takes holds more than constants and sizes."""
-        return any(
-            "Tensor" in str(port.type()) and port.unique() not in self._of_shapes
-            for port in node.inputs()
-        )
+        return not self._of_shapes.issuperset(step.tensors)
 
     def was_written(self, path: str) -> bool:
         return (
@@ -138,8 +180,8 @@ class Interpreter:
             return self.attributes[path]
         return [self._own(item) for item in value] if isinstance(value, list) else value
 
-    def _node(self, node: Any, inputs: list[Any], values: dict[int, Any]) -> list[Any]:
-        kind = node.kind()
+    def _node(self, step: _Node, inputs: list[Any], values: dict[int, Any]) -> list[Any]:
+        node, kind = step.node, step.kind
         match kind:
             case "prim::Constant":
                 is_function = node.output().type().kind() == "FunctionType"
@@ -155,24 +197,35 @@ class Interpreter:
             case "prim::ConstantChunk":
                 return list(inputs[0].chunk(node.i("chunks"), node.i("dim")))
             case "prim::If":
-                return self._block(list(node.blocks())[not inputs[0]], [], values)
+                return self._block(step.blocks[not inputs[0]], [], values)
             case "prim::Loop":
                 count, going, *carried = inputs
                 for turn in range(min(count, _MAX_NODES_RUN)):
                     if going:
-                        going, *carried = self._block(next(node.blocks()), [turn, *carried], values)
+                        going, *carried = self._block(step.blocks[0], [turn, *carried], values)
                 return carried
             case "prim::RaiseException":
                 raise RuntimeError(inputs[0])
-            case "aten::warn":
+            case "aten::warn" | "prim::Print":
                 return []
             case "aten::Bool" | "aten::Float" | "aten::Int" | "aten::ScalarImplicit" if (
-                self._is_data(node)
+                self._is_data(step)
             ):
                 raise PolicyError(
                     "its control flow depends on the observation. Export it to ONNX, and import "
                     "that"
                 )
+            case "aten::slice" if isinstance(inputs[0], list):  # of a shape, as in x.shape[:-1]
+                return [inputs[0][slice(*inputs[1:])]]
+            case "aten::add" if isinstance(inputs[0], list):
+                return [inputs[0] + inputs[1]]
+            case "aten::add_" | "aten::extend" if isinstance(inputs[0], list):
+                inputs[0].extend(inputs[1])
+                return [inputs[0]] * node.outputsSize()
+            case "prim::TupleSlice":
+                return [inputs[0][node.i("beg") : node.i("end")]]
+            case "aten::gru" | "aten::lstm" if isinstance(inputs[3], bool):  # not a packed sequence
+                _expect_recurrent_sizes(*inputs)
         if kind in _PLAIN_FUNCTIONS:
             return [_PLAIN_FUNCTIONS[kind](*inputs)]
         result = self._tensor_function(node, inputs)

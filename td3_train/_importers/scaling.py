@@ -1,0 +1,132 @@
+"""From a network's output to the env's bounds: rescaled to them, or only clipped."""
+
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+
+from td3_serve._errors import PolicyError, UsageError
+from td3_train._exporters import walk
+from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.network import Network, bounded, rescaled, scaled
+from td3_train._importers.questions import Given, Question, Unsettled
+from td3_train._importers.spec import Spec
+
+_MOVES = (
+    "Identity",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Cast",
+    "Slice",
+    "Split",
+    "Gather",
+)
+
+
+def is_unit(bounds: Any) -> bool:
+    return bounds is not None and bool(np.allclose(bounds, [[-1], [1]], rtol=0, atol=1e-6))
+
+
+def _ask_for_bounds(actor: Actor | None, spec: Spec) -> Question:
+    if spec.action.rescales:
+        return Question(
+            "the bounds of the env's action space, before the spec's scale. Give them as raw_clip "
+            "in its [action]: mostly [-1, 1], and in Isaac Lab the config's clip_actions"
+        )
+    if actor and actor.rescales == "always":
+        isaac = ". In Isaac Lab, they are the config's clip_actions" * (actor.format == "rl_games")
+        return Question(
+            f"the bounds of the env's action space, to which {actor.format} rescales (--bounds "
+            f"LOW:HIGH){isaac}"
+        )
+    what = "a tanh is" if actor else "-1 and 1 are"
+    return Question(f"the bounds that {what} scaled to (--bounds LOW:HIGH)")
+
+
+def _ask_for_rescale(cause: str) -> Unsettled:
+    return Unsettled(
+        Question(
+            f"whether -1 and 1 stand for the bounds, since {cause} and the bounds are others. If "
+            "so, pass --rescale. If the bounds only clip, pass --no-rescale",
+            [{"rescale": True}, {"rescale": False}],
+        )
+    )
+
+
+def actor_to_bounds(actor: Actor, network: Network, given: Given, is_squashed: bool) -> Network:
+    """The library's last step. `is_squashed` says that the network gives -1 to 1."""
+    options, size = given.options, network.action_size
+    bounds, rescales = given.bounds(size), options.rescale
+    if own := actor.bounds:
+        if len(own[0]) != size:
+            raise PolicyError(f"its bounds do not fit its {size} actions")
+        if is_squashed:
+            network = rescaled(network, own)
+        elif actor.scales_linear:
+            return scaled(network, (own[1] - own[0]) / 2, (own[1] + own[0]) / 2)
+        else:
+            network = bounded(network, own)
+        if not is_unit(own):
+            if rescales:
+                raise UsageError("the file records its bounds, so there is nothing to --rescale")
+            return network
+        # A wrapper may have rescaled the action. Narrower --bounds are a tighter clip.
+        narrows = bounds and options.bounds and np.abs(bounds).max() <= 1
+        if (
+            rescales is None
+            and bounds
+            and not (is_unit(bounds) or narrows or given.spec.action.rescales)
+        ):
+            raise _ask_for_rescale("it was trained on actions from -1 to 1")
+    elif actor.lacks_bounds and not (options.bounds or given.spec.action.raw_clip):
+        raise Unsettled(
+            _ask_for_bounds(None, given.spec)
+            if given.spec.action.rescales
+            else Question(actor.lacks_bounds)
+        )
+    elif rescales is None and actor.rescales == "always":
+        rescales = True
+    elif (
+        rescales is None and is_squashed and (actor.lacks_bounds or not given.spec.action.rescales)
+    ):
+        if actor.rescales == "ask" and bounds and not is_unit(bounds):
+            raise _ask_for_rescale(f"{actor.format} leaves scaling to the model's own code,")
+        rescales = True
+    if rescales and not bounds:
+        raise Unsettled(_ask_for_bounds(actor, given.spec))
+    if rescales and bounds:
+        return rescaled(network, bounds)
+    return bounded(network, (-np.ones(size), np.ones(size))) if is_squashed else network
+
+
+def _gives_unit_range(network: Network) -> bool:
+    """Whether the graph ends in a tanh, or in a clip to -1 and 1."""
+    graph = network.model.graph
+    writers, stored = walk.writers(graph), {tensor.name: tensor for tensor in graph.initializer}
+
+    def is_limited(name: str) -> bool:
+        node = writers.get(name)
+        if node is None or node.op_type == "Tanh":
+            return node is not None
+        if node.op_type == "Clip":
+            ends = [numpy_helper.to_array(stored[n]).item() for n in node.input[1:] if n in stored]
+            return ends == [-1, 1]
+        if node.op_type == "Concat":
+            return all(map(is_limited, node.input))
+        return node.op_type in _MOVES and is_limited(node.input[0])
+
+    return is_limited("actions")
+
+
+def graph_to_bounds(network: Network, given: Given) -> Network:
+    """Exporters often leave out the scaling that follows the network. Raises Unsettled."""
+    bounds, rescales = given.bounds(network.action_size), given.options.rescale
+    if rescales is None and bounds and not is_unit(bounds):
+        asked = given.options.bounds or given.env_bounds
+        if asked and not given.spec.action.rescales and _gives_unit_range(network):
+            raise _ask_for_rescale("the graph ends in a tanh or a clip to -1 and 1,")
+    if rescales and not bounds:
+        raise Unsettled(_ask_for_bounds(None, given.spec))
+    return rescaled(network, bounds) if rescales and bounds else network
