@@ -199,8 +199,10 @@ def tianshou():
     from tianshou.utils.net import continuous
     from tianshou.utils.net.common import Net
 
-    def actor(kind=continuous.ContinuousActorProbabilistic, norm=None, **settings):
-        body = Net(state_shape=5, hidden_sizes=[12, 8], norm_layer=norm)
+    def actor(
+        kind=continuous.ContinuousActorProbabilistic, norm=None, activation=nn.ReLU, **settings
+    ):
+        body = Net(state_shape=5, hidden_sizes=[12, 8], norm_layer=norm, activation=activation)
         made = kind(preprocess_net=body, action_shape=2, **settings)
         body.model.model[0].weight.data *= 0.1
         return shaken(made, 0.05)
@@ -230,6 +232,7 @@ def tianshou():
     for name, algorithm in {
         "td3": deterministic(norm=nn.LayerNorm),
         "td3-max-action": deterministic(max_action=3.0),
+        "td3-head": deterministic(activation=nn.Tanh, hidden_sizes=[6]),
         "sac": off_policy(SAC, SACPolicy(actor=gaussian, action_space=ACTIONS)),
         "ppo": ppo(unbounded=True),
         "ppo-bounded": ppo(),

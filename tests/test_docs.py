@@ -86,7 +86,9 @@ def is_synopsis(text):
 def check_synopsis(text):
     for name, options in re.findall(r"^td3 (\w+)(.*(?:\n .*)*)", text, re.M):
         flags = {
-            flag for each in typer.main.get_command(app).commands[name].params for flag in each.opts
+            flag
+            for each in typer.main.get_command(app).commands[name].params
+            for flag in each.opts + each.secondary_opts
         }
         assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", options)) <= flags
 

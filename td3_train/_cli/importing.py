@@ -61,7 +61,7 @@ def import_(
     ] = None,
     input_shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=1,48", help="Of a TorchScript input; repeatable."),
+        typer.Option(metavar="NAME=1,48", help="Where a graph leaves it open; repeatable."),
     ] = None,
     spec: Annotated[
         Path | None, typer.Option(metavar="F.toml", help="The processing around the network.")

@@ -17,6 +17,7 @@ _PRIVATE_TEXT = re.compile(
     r"|(?<!\w)[A-Za-z]:(?:\\++|/)[\w.]{2}|(?<![\w\\])\\{2,4}[\w.-]++\\"  # the same on Windows
     r"|://[^/\s@]++@"  # a login in a URL
     r"|(?i:password|passwd|secret|token|api_?key)[\\\"']*+\s*+[:=]"
+    r"|(?i:--[\w-]{0,40}(?:password|passwd|secret|token|key)\s|\bbearer\s)"  # on a command line
 )
 _PERSONAL_KEY = re.compile(r"(?i)(?<![a-z])(author|owner|entity|host(name)?)(?![a-z])")
 _PATH_KEY = re.compile(r"(?i)(path|dir|directory|folder|file)$")

@@ -56,8 +56,6 @@ def _expect_options_fit(source: Network | Actor, options: Options) -> None:
         )
     elif options.scaler_file:
         raise UsageError("--normalizer FILE is for checkpoints. Use a spec's [normalizer]")
-    elif options.input_shape and source.draft.source["format"] != "TorchScript":
-        raise UsageError("--input-shape is for TorchScript: this graph records its shapes")
     if options.reseal and (isinstance(source, Actor) or "resealed" not in source.draft.source):
         raise UsageError(
             "--reseal is for an edited policy file, and this has no contract. Leave it out"
@@ -89,6 +87,11 @@ def _sealed(network: Network, seen: Doubles | None, rows: int) -> onnx.ModelProt
             return seal(model, network.draft, observations, actions, rows)
         except PolicyError as error:
             failures.append(error)
+    if network.draft.source.get("format") == "TorchScript":
+        raise PolicyError(
+            f"{failures[0]}. In TorchScript, a large error comes from a write into a view of a "
+            "tensor, which torch's exporter misses: compute a new tensor instead"
+        )
     raise failures[0]
 
 

@@ -18,6 +18,24 @@ If you trust it, load it where its code is installed, and import the TorchScript
     actor = torch.load(FILE, weights_only=False)  # or the part of it that is the actor
     torch.jit.trace(actor.eval(), torch.zeros(1, observation_size)).save("actor.pt")"""
 
+PICKLED_EXTRAS = """\
+If you trust it, save the actor's state dict alone, and import that. A normaliser goes into a spec:
+
+    actor = torch.load(FILE, weights_only=False)["actor"]  # or whichever key holds it
+    torch.save(actor, "actor.pth")"""
+
+TRACE_RECURRENT_PPO = """\
+Load the model with your own code, and import the TorchScript that this saves, with \
+--state h=output_1 --state c=output_2:
+
+    import torch; p = model.policy.cpu().eval().requires_grad_(False)
+    low, high = torch.tensor(p.action_space.low).ravel(), torch.tensor(p.action_space.high).ravel()
+    def act(obs, h, c):
+        a, (h, c) = p._predict(obs, (h, c), torch.zeros(1), deterministic=True)
+        return low + (a + 1) / 2 * (high - low) if p.squash_output else a.clamp(low, high), h, c
+    p.forward, zeros = act, [torch.zeros(p.lstm_hidden_state_shape) for _ in "hc"]
+    torch.jit.trace(p, (torch.zeros(1, *p.observation_space.shape), *zeros)).save("actor.pt")"""
+
 TRACE_SB3 = """\
 Load the model with your own code, and import the TorchScript that this saves:
 

@@ -11,9 +11,10 @@ from td3_train._importers.checkpoints.actor import Actor
 from td3_train._importers.network import Network
 from td3_train._importers.onnx_file import read_model
 from td3_train._importers.onnx_source import read_graph
-from td3_train._importers.options import Options
+from td3_train._importers.options import Options, Sizes
+from td3_train._importers.ports import at_one_row
 from td3_train._importers.sealed import read_sealed
-from td3_train._importers.torchscript import Sizes, read_torchscript
+from td3_train._importers.torchscript import read_torchscript
 
 
 def _archive(data: bytes, path: Path, options: Options, sizes: Sizes) -> Network | Actor:
@@ -47,4 +48,6 @@ def read_source(data: bytes, path: Path, options: Options, sizes: Sizes) -> Netw
     if kind and kind.advice:
         raise PolicyError(f"it is {kind.name}. {kind.advice}")
     model = read_model(data, path.parent)
-    return read_sealed(model, options) if read_entries(model) else read_graph(model, options)[0]
+    if read_entries(model):
+        return read_sealed(model, options)
+    return read_graph(at_one_row(model, options, sizes), options)[0]

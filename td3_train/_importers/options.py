@@ -1,14 +1,18 @@
 """What the user tells `td3 import` beside the file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from td3_serve._errors import UsageError
+from td3_serve import _core
+from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_train._importers.network import Bounds
+
+# The observation's terms, as a spec or an env has them. A flat one has the name "".
+Sizes = Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -68,3 +72,23 @@ class Options:
         if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
             raise UsageError(f"in --bounds {self.bounds}, a low bound is not below its high one")
         return low, high
+
+
+def given_shapes(texts: Sequence[str], names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """Of --input-shape, for inputs with these names."""
+    shapes = {}
+    for text in texts:
+        name, _, numbers = (word.strip() for word in text.rpartition("="))
+        name = name or names[0] * (len(names) == 1)
+        if name not in names:
+            raise UsageError(
+                f"--input-shape is NAME=SHAPE, and there is no input {name!r}."
+                f"{did_you_mean(name, names)} The inputs are {listing(names, 16)}"
+            )
+        words = [word.strip() for word in numbers.strip("[]()").replace("x", ",").split(",")]
+        if not all(word.isdecimal() and len(word) < 10 and int(word) for word in words):
+            raise UsageError(f"a shape is whole numbers above 0, such as 1,48, and not {numbers!r}")
+        shapes[name] = tuple(map(int, words))
+    if sum(map(math.prod, shapes.values())) > _core.max_elements:
+        raise UsageError(f"--input-shape is past the limit of {_core.max_elements} elements")
+    return shapes

@@ -14,7 +14,7 @@ from onnx import helper
 from td3_serve import _core
 from td3_serve._errors import PolicyError, UsageError, did_you_mean, listing
 from td3_train._exporters import walk
-from td3_train._importers.options import Options
+from td3_train._importers.options import Options, Sizes, given_shapes
 from td3_train._reporter import say
 
 _NO_STATE = "none"
@@ -60,6 +60,38 @@ def read_inputs(graph: onnx.GraphProto) -> list[Input]:
     if sum(each.size for each in inputs) > _core.max_elements:
         raise PolicyError(f"its inputs are past the limit of {_core.max_elements} elements")
     return inputs
+
+
+def at_one_row(model: onnx.ModelProto, options: Options, sizes: Sizes) -> onnx.ModelProto:
+    """A graph may have been exported with a whole batch, or its rows may be legs or frames."""
+    inputs = {port.name: port for port in read_inputs(model.graph)}
+    given = given_shapes(options.input_shape, list(inputs))
+    for name, shape in given.items():
+        if shape not in (inputs[name].shape, (1, *inputs[name].shape[1:])):
+            raise UsageError(f"the graph's input {name!r} has the shape {inputs[name].shape}")
+    starts = {port.shape[0] if len(port.shape) > 1 else 1 for port in inputs.values()}
+    outputs = onnx.shape_inference.infer_shapes(model).graph.output
+    shapes = [[d.dim_value for d in port.type.tensor_type.shape.dim] for port in outputs]
+    rows, total = max(starts, default=1), sum(port.size for port in inputs.values())
+    if (
+        rows == 1
+        or len(starts) > 1
+        or all(shape[:1] != [rows] for shape in shapes if len(shape) > 1)
+    ):
+        return model
+    if not given and sum(sizes.values()) not in (total, total // rows):
+        name, shape = next((port.name, port.shape[1:]) for port in inputs.values())
+        rest = ",".join(map(str, shape))
+        raise UsageError(
+            f"it takes {rows} rows and gives {rows}. If they are a batch, pass --input-shape "
+            f"{name}=1,{rest}. If together they are one observation, pass {name}={rows},{rest}"
+        )
+    if any(shape[0] == 1 for shape in given.values()) or (
+        not given and sum(sizes.values()) < total
+    ):
+        for port in (port for port in model.graph.input if port.name in inputs):
+            port.type.tensor_type.shape.dim[0].dim_value = 1
+    return model
 
 
 def _expect(name: str, kind: str, names: Mapping[str, Any]) -> None:
@@ -126,9 +158,8 @@ def _expect_no_memory(
         if alike:
             raise UsageError(
                 f"the output {name!r} has the size of the input {listing(alike)}, so it may be "
-                "memory. If it feeds that input on the next step, pass --state "
-                f"{alike[-1]}={name}. "
-                f"If no more outputs feed an input, pass --state {_NO_STATE}"
+                f"memory. If it feeds one on the next step, say which with --state IN={name}. If "
+                f"no more outputs feed an input, pass --state {_NO_STATE}"
             )
 
 

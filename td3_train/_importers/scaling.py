@@ -3,26 +3,13 @@
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
 
 from td3_serve._errors import PolicyError, UsageError
-from td3_train._exporters import walk
+from td3_train._exporters.ranges import action_range
 from td3_train._importers.checkpoints.actor import Actor
 from td3_train._importers.network import Network, bounded, rescaled, scaled
 from td3_train._importers.questions import Given, Question, Unsettled
 from td3_train._importers.spec import Spec
-
-_MOVES = (
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-    "Cast",
-    "Slice",
-    "Split",
-    "Gather",
-)
 
 
 def is_unit(bounds: Any) -> bool:
@@ -101,31 +88,16 @@ def actor_to_bounds(actor: Actor, network: Network, given: Given, is_squashed: b
     return bounded(network, (-np.ones(size), np.ones(size))) if is_squashed else network
 
 
-def _gives_unit_range(network: Network) -> bool:
-    """Whether the graph ends in a tanh, or in a clip to -1 and 1."""
-    graph = network.model.graph
-    writers, stored = walk.writers(graph), {tensor.name: tensor for tensor in graph.initializer}
-
-    def is_limited(name: str) -> bool:
-        node = writers.get(name)
-        if node is None or node.op_type == "Tanh":
-            return node is not None
-        if node.op_type == "Clip":
-            ends = [numpy_helper.to_array(stored[n]).item() for n in node.input[1:] if n in stored]
-            return ends == [-1, 1]
-        if node.op_type == "Concat":
-            return all(map(is_limited, node.input))
-        return node.op_type in _MOVES and is_limited(node.input[0])
-
-    return is_limited("actions")
-
-
 def graph_to_bounds(network: Network, given: Given) -> Network:
     """Exporters often leave out the scaling that follows the network. Raises Unsettled."""
     bounds, rescales = given.bounds(network.action_size), given.options.rescale
     if rescales is None and bounds and not is_unit(bounds):
         asked = given.options.bounds or given.env_bounds
-        if asked and not given.spec.action.rescales and _gives_unit_range(network):
+        if (
+            asked
+            and not given.spec.action.rescales
+            and is_unit(action_range(network.model, network.action_size))
+        ):
             raise _ask_for_rescale("the graph ends in a tanh or a clip to -1 and 1,")
     if rescales and not bounds:
         raise Unsettled(_ask_for_bounds(None, given.spec))

@@ -1,5 +1,9 @@
 """Importing checkpoints, against the torch modules and libraries that wrote them."""
 
+from argparse import Namespace
+from collections import deque
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -76,6 +80,11 @@ LAYOUTS = {
         "best_score": np.float64(9),
         "criticLocal": CRITIC,
     },
+    "with arguments": lambda net: {"actor": net.state_dict(), "args": Namespace(out=Path("runs"))},
+    "names of a critic's": lambda net: named(net, "target_encoder", "v", "head"),
+    "a list and a head": lambda net: nn.ModuleDict(
+        {"layers": nn.ModuleList([net[0], net[2]]), "out": net[4], "hidden_act": net[1]}
+    ).state_dict(),
     "flat agent": lambda net: prefixed("pi.pi.", net) | {f"q1.q.{k}": v for k, v in CRITIC.items()},
 }
 
@@ -207,6 +216,19 @@ def test_a_mistake_in_layers_is_named(tmp_path, layers, words):
         imported(stored(tmp_path, between(nn.ReLU()).state_dict()), layers=layers, output="linear")
 
 
+@pytest.mark.parametrize("middle", ["relu", "identity"])
+def test_a_trunk_that_ends_in_a_linear_layer_leaves_a_place_for_an_activation(tmp_path, middle):
+    network = mlp()
+    file = stored(tmp_path, nn.ModuleDict({"trunk": network[:3], "mu": network[4]}).state_dict())
+    with pytest.raises(UsageError, match=r"--layers linear,\?,linear,\?,linear\n"):
+        imported(file, activation="relu", output="linear")
+    network[3] = nn.ReLU() if middle == "relu" else nn.Identity()
+    name = f"Imitating-{tmp_path.name}-v0"
+    gymnasium.register(name, lambda: Imitating(lambda obs: run(network, obs)))
+    policy = imported(file, env=name, activation="relu", output="linear")
+    np.testing.assert_allclose(policy(OBS), run(network), atol=1e-5)
+
+
 def test_a_module_after_the_last_layer_must_be_accounted_for(tmp_path):
     network = nn.Sequential(*mlp(), nn.Sigmoid())
     file = stored(tmp_path, network.state_dict())
@@ -253,6 +275,16 @@ class Writes:
         (lambda _: mlp().state_dict() | {"mean_buffer": torch.ones(3)}, "'mean_buffer'"),
         (lambda _: {"actor": mlp().state_dict(), "obs_mean": [0.5, 1, 2]}, "'obs_mean'"),
         (lambda _: rsl_rl(3, mlp(), {}) | {"obs_scaler": STATISTICS}, "'obs_scaler._mean'"),
+        (lambda _: {"actor": mlp().state_dict(), "scaler": {"mu": [0, 1.5, 2]}}, "'scaler.mu'"),
+        (lambda _: mlp().state_dict() | {"buffer": {"state_mean": np.ones(3)}}, "state_mean"),
+        (lambda _: {"actor": mlp().state_dict(), "obs_scale": 0.1}, "'obs_scale'"),
+        (
+            lambda _: (
+                named(mlp(), "l1", "l2", "beta_head") | prefixed("alpha_head.", nn.Linear(8, 2))
+            ),
+            "not one chain",
+        ),
+        (lambda _: {"actor": mlp().state_dict(), "returns": deque([1.0])}, r'(?s)\["actor"\]'),
         (lambda _: {"step": 3}, "no weights"),
         (lambda _: mlp(), "torch.jit.trace"),
         (lambda folder: {"actor": Writes(folder / "written")}, "runs no code"),
@@ -271,6 +303,7 @@ def test_what_cannot_be_understood_is_refused_and_not_ignored(tmp_path, make, wo
         named(mlp(), "0", "2", "3"),
         named(mlp(), "1", "3", "5"),
         nn.ModuleDict({"net": mlp(), "ln": PLAIN_NORM}).state_dict(),
+        nn.ModuleDict({"net": mlp(), "actor_norm": PLAIN_NORM}).state_dict(),
         nn.ModuleDict({"net": mlp(), "sigmoid": nn.Sigmoid()}).state_dict(),
         nn.ModuleDict({"net": mlp(sizes=(3, 8, 8, 4)), "mu": nn.Linear(4, 2)}).state_dict(),
     ],

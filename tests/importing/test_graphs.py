@@ -68,7 +68,7 @@ def test_unclear_ports_are_asked_about(tmp_path, options, words):
 
 
 def test_an_output_that_looks_like_memory_is_asked_about(tmp_path):
-    with pytest.raises(UsageError, match=r"may be memory.*--state total=.*--state none"):
+    with pytest.raises(UsageError, match=r"may be memory.*--state IN=.*--state none"):
         imported(with_memory(tmp_path), action_output="y")
     policy = imported(with_memory(tmp_path), action_output="y", state=["none"])
     assert (policy.contract.observation_size, policy.contract.state_size) == (6, 0)
@@ -177,10 +177,20 @@ def test_a_huge_tensor_is_refused_before_it_is_made(tmp_path):
             load(saved(model, tmp_path / "m.onnx"))
 
 
-@pytest.mark.parametrize("end", ["y = Tanh h", "y = Clip h low high"])
+@pytest.mark.parametrize(
+    "end",
+    [
+        "y = Tanh h",
+        "y = Clip h low high",
+        "t = Tanh h;y = Mul high t",
+        "t = Min h high;y = Max t low",
+    ],
+)
 def test_a_graph_that_gives_unit_actions_asks_whether_other_bounds_rescale(tmp_path, end):
     constants = {"w": W, "low": np.float32(-1), "high": np.float32(1)}
-    model = onnx_model(nodes_of("h = MatMul x w", end), {"x": [1, 3]}, {"y": None}, constants)
+    model = onnx_model(
+        nodes_of("h = MatMul x w", *end.split(";")), {"x": [1, 3]}, {"y": None}, constants
+    )
     source = saved(model, tmp_path / "m.onnx")
     unit = plain_actions(source, OBS)
     with pytest.raises(UsageError, match=r"--rescale.*--no-rescale"):
@@ -192,6 +202,23 @@ def test_a_graph_that_gives_unit_actions_asks_whether_other_bounds_rescale(tmp_p
         plain_actions(policy.path, OBS), np.maximum(unit, [-2, 0.1]), atol=1e-6
     )
     assert policy.contract.safe_action.tolist() == [0, np.float32(0.1)]
+
+
+def test_a_fixed_number_of_rows_is_a_batch_or_one_observation(tmp_path):
+    model = onnx_model(nodes_of("y = MatMul x w"), {"x": [4, 3]}, {"y": [4, 2]}, {"w": W})
+    source = saved(model, tmp_path / "m.onnx")
+    with pytest.raises(UsageError, match=r"--input-shape x=1,3.*x=4,3"):
+        imported(source)
+    for answer in ({"input_shape": ["x=1,3"]}, {"spec": 'observation = [{name = "a", size = 3}]'}):
+        np.testing.assert_allclose(imported(source, **answer)(OBS), OBS @ W, atol=1e-5)
+    actions = imported(source, input_shape=["x=4,3"])(OBS.reshape(3, 12))
+    np.testing.assert_allclose(actions.reshape(12, 2), OBS @ W, atol=1e-5)
+
+
+def test_a_token_on_a_command_line_in_the_metadata_stays_out(tmp_path):
+    model = linear()
+    model.metadata_props.add(key="cmd", value="train.py --hf-token hunter2")
+    assert b"hunter2" not in imported(saved(model, tmp_path / "m.onnx")).path.read_bytes()
 
 
 def test_quantised_ports_take_and_give_real_numbers(tmp_path):

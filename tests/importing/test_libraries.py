@@ -41,6 +41,7 @@ FLAGS = {
     "rsl_rl-deterministic": ELU,
     "tianshou-td3": RELU | {"max_action": "1"},
     "tianshou-td3-max-action": RELU | {"max_action": "3"},
+    "tianshou-td3-head": RELU | {"activation": "tanh", "max_action": "1"},
     "tianshou-sac": RELU | {"max_action": "none"},
     "tianshou-ppo": RELU | {"max_action": "none", "output": "linear"},
     "tianshou-ppo-bounded": RELU | {"max_action": "1", "output": "linear"},

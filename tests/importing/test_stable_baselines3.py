@@ -171,11 +171,16 @@ def test_an_off_policy_model_asks_where_anything_shows_vec_normalize(tmp_path):
 def test_recurrent_ppo_keeps_its_lstms_state(tmp_path, options):
     model = trained("RecurrentPPO", policy="MlpLstmPolicy", lstm_hidden_size=6, **options)
     model.save(tmp_path / "model.zip")
-    state, expected = None, []
+    actions = episode(imported(tmp_path / "model.zip"), OBS)
+    np.testing.assert_allclose(actions, recurrent_actions(model), atol=2e-5)
+
+
+def recurrent_actions(model):
+    state, actions = None, []
     for row in OBS:
         action, state = model.predict(row, state, deterministic=True)
-        expected.append(action)
-    np.testing.assert_allclose(episode(imported(tmp_path / "model.zip"), OBS), expected, atol=2e-5)
+        actions.append(action)
+    return actions
 
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "LinearPolicy"])
@@ -250,6 +255,20 @@ def test_a_policy_class_of_ones_own_is_refused_with_lines_that_export_it(
         {"a": OBS[:, :1], "b": OBS[:, 1:]} if space else OBS, deterministic=True
     )
     np.testing.assert_allclose(imported(tmp_path / "actor.pt")(OBS), expected[0], atol=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
+def test_recurrent_ppo_with_an_extractor_gets_lines_that_keep_its_state(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = trained(
+        "RecurrentPPO", policy="MlpLstmPolicy", lstm_hidden_size=6, features_extractor_class=Ninth
+    )
+    model.save("model.zip")
+    with pytest.raises(PolicyError, match="--state h=output_1 --state c=output_2") as caught:
+        imported(tmp_path / "model.zip")
+    exec(textwrap.dedent(str(caught.value).split("\n\n")[1]), {"model": model})
+    policy = imported(tmp_path / "actor.pt", state=["h=output_1", "c=output_2"])
+    np.testing.assert_allclose(episode(policy, OBS), recurrent_actions(model), atol=2e-5)
 
 
 def test_discrete_actions_are_refused(tmp_path):

@@ -160,8 +160,29 @@ def test_memory_that_the_caller_carries_is_asked_about_and_becomes_the_state(tmp
     module, rows = Stateful(), normal(6, 3)
     file = saved("script", module, tmp_path / "m.pt")
     for state in ([], ["state_0=output_1"]):
-        with pytest.raises(UsageError, match=r"may be memory.*--state state_\d=output_\d"):
+        with pytest.raises(UsageError, match=r"may be memory.*--state IN=output_\d"):
             imported(file, action_output="output_0", state=state)
     policy = imported(file, state=["state_0=output_1", "state_1=output_2"])
     expected = module.head(module.lstm(torch.tensor(rows))[0])
+    np.testing.assert_allclose(episode(policy, rows), expected, atol=1e-5)
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(3, 8)
+
+    def forward(self, obs, h):
+        h = self.cell(obs, h)
+        return h[:, :2], h
+
+
+def test_a_traced_cell_imports(tmp_path):
+    module, rows, state, expected = Cell(), normal(4, 3), torch.zeros(1, 8), []
+    policy = imported(
+        saved("trace", module, tmp_path / "m.pt", (1, 3), (1, 8)), state=["h=output_1"]
+    )
+    for row in rows:
+        action, state = module(torch.tensor(row[None]), state)
+        expected.append(action[0])
     np.testing.assert_allclose(episode(policy, rows), expected, atol=1e-5)

@@ -46,12 +46,12 @@ def _layer_doubts(actor: Actor) -> list[str]:
     if not of_kind(actor.layers, Gap):
         return list(actor.doubts)
     first, *between, last = _stretches(actor.layers)
-    is_simple = not of_kind(first, Gap) and all(len(of_kind(s, Gap)) == 1 for s in between)
-    is_simple &= len(of_kind(last, Gap)) in (0, len(last))
-    return [
-        *["it has other modules than one activation after each layer"] * (not is_simple),
-        *actor.doubts,
-    ]
+    is_simple = not of_kind(first, Gap) and len(of_kind(last, Gap)) in (0, len(last))
+    is_simple &= all(len(of_kind(stretch, Gap | Function)) == 1 for stretch in between)
+    doubts = ["it has other modules than one activation after each layer"] * (not is_simple)
+    if any(gap.may_be_empty for gap in of_kind(actor.layers, Gap)):
+        doubts.append("two linear layers have no module between them, and perhaps no activation")
+    return [*doubts, *actor.doubts]
 
 
 def _arrangements(actor: Actor, activations: Sequence[str]) -> Iterator[str]:
@@ -70,7 +70,11 @@ def _arrangements(actor: Actor, activations: Sequence[str]) -> Iterator[str]:
         for other in ("dropout", "plain_layer_norm"):
             words = [activation, other, *["dropout"] * count][:count]
             for order in dict.fromkeys(permutations(words)):
-                yield notation.spelt(layers).replace("?", "{}").format(*order * len(between))
+                gaps = list(zip(of_kind(layers, Gap), order * len(between), strict=True))
+                text = notation.spelt(layers).replace("?", "{}")
+                yield text.format(*(word for _, word in gaps))
+                if any(gap.may_be_empty for gap, _ in gaps):
+                    yield text.format(*("identity" if g.may_be_empty else w for g, w in gaps))
 
 
 def _ask_for_layers(actor: Actor, doubts: Sequence[str], options: Options) -> Question:
@@ -81,8 +85,8 @@ def _ask_for_layers(actor: Actor, doubts: Sequence[str], options: Options) -> Qu
     return Question(
         f"its layers, since {'; '.join(doubts)}. List them in the order of its forward:\n"
         f"      --layers {template}\n"
-        "    For each ?, put what it has there: an activation such as relu, or dropout, or "
-        "plain_layer_norm for a LayerNorm without weights",
+        "    For each ?, put what it has there: an activation such as relu; dropout; identity "
+        "for nothing; or plain_layer_norm for a LayerNorm without weights",
         [{"layers": each} for each in _arrangements(actor, [known] if known else _TRIED)],
     )
 
@@ -90,7 +94,10 @@ def _ask_for_layers(actor: Actor, doubts: Sequence[str], options: Options) -> Qu
 def _hidden_layers(actor: Actor, options: Options) -> tuple[list[Layer], list[Word], int]:
     """Also what --layers puts after them, and how many modules the file has there unexplained."""
     if options.layers:
-        if of_kind(actor.layers, Function) or any(isinstance(x, Branches) for x in actor.layers):
+        is_recorded = of_kind(actor.layers, Function) and (
+            actor.activation or not of_kind(actor.layers, Gap)
+        )
+        if is_recorded or any(isinstance(layer, Branches) for layer in actor.layers):
             raise UsageError("the file records its layers. Leave --layers out")
         words = notation.layer_words(options.layers)
         end = max((i + 1 for i, x in enumerate(words) if x.kind in notation.WEIGHTED), default=0)

@@ -45,8 +45,12 @@ class Layer:
         return x
 
 
+@dataclass(frozen=True, eq=False)
 class Gap(Layer):
     """A module without weights, or a place for the actor's own code: a file does not say which."""
+
+    # Its neighbours have their activations as modules, so there may well be nothing here.
+    may_be_empty: bool = False
 
 
 @dataclass(frozen=True, eq=False)

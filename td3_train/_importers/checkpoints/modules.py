@@ -27,7 +27,10 @@ _MOST_PERMUTED = 6
 # The tensors that make a module a layer.
 _MARK = re.compile(r"(|.*\.)(weight|running_mean|weight_ih(?:_l0)?)")
 # Modules without weights whose names say that they are an activation, or do nothing to an action.
-_HARMLESS = re.compile(r"(?i)(?<![a-z])(act|activ|non_?lin|drop|flatten|identity)|loss|criterion")
+_HARMLESS = re.compile(
+    r"(?i)(?!.*(norm|ln))(\w*_)?(act(iv(ation)?)?|non_?lin(earity)?|drop(out)?|flatten|identity)s?"
+    r"(_?(fn|func|function|layer))?[_\d]*|.*(loss|criterion).*"
+)
 
 # The modules within a module, by their names.
 _Tree = dict[str, "_Tree"]
@@ -123,6 +126,9 @@ class ModuleReader:
         layers: list[Layer] = []
         for name in names:
             layers = self._followed(layers, self._module(name, self._tree(name)))
+        for i in range(len(layers) - 1, 0, -1):
+            if isinstance(layers[i - 1], Linear) and isinstance(layers[i], Linear):
+                layers.insert(i, Gap("", may_be_empty=True))
         return layers
 
     def _tree(self, root: str) -> _Tree:
@@ -167,7 +173,7 @@ class ModuleReader:
         if not (before and after) or isinstance(before[-1], Gap) or isinstance(after[0], Gap):
             return before + after
         parent = before[-1].name.rpartition(".")[0]
-        is_whole = any(isinstance(x, Gap) and x.name in self.weights.modules for x in before)
+        is_whole = any(isinstance(x, Gap) and x.name for x in before)
         return before + ([] if is_whole and parent else [Gap("")]) + after
 
     def _numbered(self, name: str, parts: dict[str, list[Layer]]) -> list[Layer]:
@@ -208,7 +214,7 @@ class ModuleReader:
             last = name.rpartition(".")[2]
             if (kind := kind_named(last.rstrip("0123456789_"))) in ACTIVATIONS:
                 self.activations.add(kind)
-            elif not _HARMLESS.search(last):
+            elif not _HARMLESS.fullmatch(last):
                 self.doubts.append(f"{name!r} is a module without weights")
 
     def _in_order(self, parts: dict[str, list[Layer]]) -> list[str]:

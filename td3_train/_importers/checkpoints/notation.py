@@ -151,7 +151,7 @@ def _take(word: Word, left: list[Layer], needs_names: bool) -> list[Layer]:
 
 def arranged(words: Sequence[Word], stored: Sequence[Layer], needs_names: bool) -> list[Layer]:
     """The layers that `--layers` spells out, with the weights of the file's."""
-    left = [layer for layer in stored if not isinstance(layer, Gap)]
+    left = [layer for layer in stored if not isinstance(layer, Gap | Function)]
     layers: list[Layer] = []
     for word in words:
         is_weighted = word.kind in WEIGHTED

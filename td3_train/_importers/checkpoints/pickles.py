@@ -22,7 +22,9 @@ def _refusal(data: bytes, error: Exception) -> PolicyError:
         return PolicyError(
             "it is a truncated or damaged checkpoint, or a pickle that torch did not write"
         )
-    return PolicyError(f"{start} {conversions.PICKLED_MODULE}")
+    is_module = b"_forward_hooks" in data
+    advice = conversions.PICKLED_MODULE if is_module else conversions.PICKLED_EXTRAS
+    return PolicyError(f"{start} {advice}")
 
 
 class Ignored:
@@ -64,6 +66,8 @@ _STAND_INS: list[Any] = [
     (Ignored, "numpy.ndarray"),
     *((Ignored, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
     *((Array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    (_Fields, "argparse.Namespace"),
+    *((Ignored, f"pathlib{m}.{os}Path") for m in ("", "._local") for os in ("Posix", "Windows")),
     (_Fields, "tianshou.utils.statistics.RunningMeanStd"),
 ]
 

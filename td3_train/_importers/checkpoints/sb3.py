@@ -36,8 +36,8 @@ _NO_VEC_NORMALIZE = (
 _RENORM = {"ra_mean": "running_mean", "ra_var": "running_var", "scale": "weight"}
 
 
-def _refusal(cause: str) -> PolicyError:
-    return PolicyError(f"{cause}. {conversions.TRACE_SB3}")
+class _NeedsTraceError(Exception):
+    """The zip does not hold all that the action depends on."""
 
 
 def _literals(field: Mapping[str, Any]) -> list[Any]:
@@ -71,7 +71,7 @@ def _box(space: Mapping[str, Any]) -> Bounds | None:
 
 def _box_size(shape: list[int], dtype: str) -> int:
     if dtype == "uint8" and len(shape) == 3:
-        raise _refusal("it observes images")
+        raise _NeedsTraceError("it observes images")
     return math.prod(shape)
 
 
@@ -82,7 +82,7 @@ def _terms(space: Mapping[str, Any]) -> list[tuple[str, int]]:
     text = space["spaces"] if _kind(space) == "Dict" else ""
     boxes = re.findall(r"'([^']*)'[:,] Box\([^()]*\(([\d, ]*)\)(?:, (\w+))?\)", text)
     if not boxes or len(boxes) != len(re.findall(r"'[:,] \w+\(", text)):
-        raise _refusal("its observations are not a Box, or a Dict of those")
+        raise _NeedsTraceError("its observations are not a Box, or a Dict of those")
     return [
         (name, _box_size(list(map(int, re.findall(r"\d+", shape))), dtype))
         for name, shape, dtype in boxes
@@ -95,7 +95,7 @@ def _activation(settings: Mapping[str, Any], default: str) -> str:
     match = re.fullmatch(r"<class 'torch\.nn\.modules\.activation\.(\w+)'>", given)
     name = kind_named(match[1]) if match else None
     if name is None or name not in ACTIVATIONS:
-        raise _refusal(f"td3 does not know its activation, {given}")
+        raise _NeedsTraceError(f"td3 does not know its activation, {given}")
     return name
 
 
@@ -124,7 +124,8 @@ def _shows_vec_normalize(data: Mapping[str, Any]) -> bool:
         return (original is None) != (last is None)
     low, high = _box(space) or (-np.inf, np.inf)
     rows = [each.reshape(-1, math.prod(_shape(space))) for each in (original, last)]
-    inside = [((low <= each) & (each <= high)).all() for each in rows]
+    slack = np.subtract(high, low) / 10  # envs often leave their own Box by a little
+    inside = [((low - slack <= each) & (each <= high + slack)).all() for each in rows]
     return original.dtype != last.dtype or bool(inside[0] and not inside[1])
 
 
@@ -133,7 +134,9 @@ def _on_policy(weights: Weights, settings: Mapping[str, Any], sde: bool) -> Acto
     weights.drop(r"^(log_std|(mlp_extractor\.)?value_net\.|(vf|sde)_features_extractor\.)")
     weights.drop(r"^(lstm_)?critic\.")
     if settings.get("squash_output") and not sde:
-        raise _refusal("it has squash_output without use_sde, which versions treat differently")
+        raise _NeedsTraceError(
+            "it has squash_output without use_sde, which versions treat differently"
+        )
     memory = modules.recurrent(weights, "lstm_actor")
     parts = [name for name in ("shared_net", "policy_net") if weights.names(rf"\.{name}\.")]
     actor = read_actor(FORMAT, weights, *(f"mlp_extractor.{name}" for name in parts), "action_net")
@@ -169,7 +172,7 @@ def _ars(weights: Weights, settings: Mapping[str, Any], is_linear: bool) -> Acto
     layers, last_gaps = modules.without_last_gaps(actor.layers)
     squashes = bool(settings.get("squash_output", not is_linear))
     if weights.modules and squashes != bool(last_gaps):
-        raise _refusal("its squash_output does not agree with its layers")
+        raise _NeedsTraceError("its squash_output does not agree with its layers")
     output = "tanh" if squashes else "linear"
     return replace(actor, layers=layers, activation=_activation(settings, "relu"), output=output)
 
@@ -180,12 +183,14 @@ def _read(data: Mapping[str, Any], weights: Weights) -> Actor:
         raise PolicyError(f"its actions are {_kind(space)}, and td3 runs continuous ones")
     module = data["policy_class"].get("__module__", "")
     if not module.startswith(("stable_baselines3.", "sb3_contrib.")):
-        raise _refusal(f"its policy class is from {module!r}, and the zip does not hold its code")
+        raise _NeedsTraceError(
+            f"its policy class is from {module!r}, and the zip does not hold its code"
+        )
     if "features_extractor_class" in settings and not re.fullmatch(
         r"<class 'stable_baselines3\.[\w.]*\.(Flatten|Combined)Extractor'>",
         settings["features_extractor_class"],
     ):
-        raise _refusal("it has a feature extractor of its own")
+        raise _NeedsTraceError("it has a feature extractor of its own")
     terms, sde = (
         _terms(data["observation_space"]),
         bool(data.get("use_sde") or settings.get("use_sde")),
@@ -200,11 +205,13 @@ def _read(data: Mapping[str, Any], weights: Weights) -> Actor:
         actor, normalizes = _off_policy(weights, settings, sde), _shows_vec_normalize(data)
         actor = replace(actor, defaults=[_NO_VEC_NORMALIZE] * (not normalizes))
     if weights.names():
-        raise _refusal(f"td3 cannot tell what part {weights.names()[0]!r} plays in the action")
+        raise _NeedsTraceError(
+            f"td3 cannot tell what part {weights.names()[0]!r} plays in the action"
+        )
     bounds = _box(space)
     if bounds and len(bounds[0]) != of_kind(actor.layers, Linear)[-1].gives:
         raise PolicyError("its bounds do not fit its actions")
-    lacks = "it was trained in VecNormalize, whose statistics are not in the zip. "
+    lacks = "the zip shows signs that it was trained in VecNormalize, but lacks the statistics. "
     return replace(
         actor,
         bounds=bounds,
@@ -216,8 +223,12 @@ def _read(data: Mapping[str, Any], weights: Weights) -> Actor:
 
 def read(entries: Mapping[str, bytes]) -> Actor:
     weights = Weights.of(load_checkpoint(entries["policy.pth"]))
+    is_recurrent = bool(weights.names(r"^lstm_actor\."))
     try:
         return _read(json.loads(entries["data"]), weights)
+    except _NeedsTraceError as cause:
+        lines = conversions.TRACE_RECURRENT_PPO if is_recurrent else conversions.TRACE_SB3
+        raise PolicyError(f"{cause}. {lines}") from None
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise PolicyError(
             f"its description of the model is damaged or unknown: {error!r}"

@@ -13,7 +13,8 @@ from td3_train._importers.normalizer import Normalizer
 
 _POLICY = r"(log_std_parameter|\w+_container\.\d+\.weight)$"
 _APART = (
-    "skrl stored this policy apart from its scaler. Give that with --normalizer FILE: it is "
+    "it looks like a policy that skrl stored apart from its scaler. Give that with --normalizer "
+    "FILE: it is "
     "observation_preprocessor_N.pt, or before skrl 2 state_preprocessor_N.pt"
 )
 _CONSTANTS = (
@@ -28,7 +29,9 @@ def _is_agent(weights: Weights) -> bool:
 
 
 def recognises(weights: Weights, path: Path) -> bool:
-    is_named_so = re.fullmatch(r"policy_\d+\.pt", path.name) and not weights.values
+    # Its models are modules with attributes, and never a bare Sequential.
+    is_model = not (weights.values or weights.names(r"^\d"))
+    is_named_so = is_model and re.fullmatch(r"policy_\d+\.pt", path.name)
     return bool(_is_agent(weights) or weights.names(f"^{_POLICY}") or is_named_so)
 
 

@@ -1,6 +1,7 @@
 """Actors in checkpoints of no particular library, and in CleanRL's."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,10 @@ def _word(words: str) -> str:
 
 # Whatever concerns the observation is never left out by its name.
 _UNLESS_OBSERVED = r"(?i)^(?!.*(obs|state(?!_dict)|input)).*"
-_NOT_ACTOR = "(?i)" + _word("critics?|q|qf|qnet|v|vf|values?|targ|target|old|alpha|temperature")
+_CRITIC = "(?i)" + _word("critics?|qf|qnet|vf|values?")
+_SHORT_CRITIC = "(?i)" + _word("q|v")
+_TARGET = "(?i)" + _word("targ|target|old")
+_TEMPERATURE = "(?i)" + _word("alpha|temperature")
 _NOISE = _UNLESS_OBSERVED + (
     f"({_word('log_?stds?|log_?sigmas?|log_?var|sigma')}"
     r"|(^|[._])std(_?(layer|head|linear))?\.(weight|bias)$|^std$)"
@@ -50,11 +54,22 @@ def _first_of_several(weights: Weights) -> Weights:
 
 
 def _only_actor(weights: Weights) -> Weights:
-    weights.drop(_NOT_ACTOR)
+    """A short name alone is not enough: `v` or `target_encoder` may be a layer of the actor."""
+
+    def shapes(names: Iterable[str]) -> list[tuple[int, ...]]:
+        return [tuple(weights.tensors[name].shape) for name in names]
+
+    weights.drop(_CRITIC)
+    matrices = [shape for shape in shapes(weights.names(_SHORT_CRITIC)) if len(shape) > 1]
+    if len(matrices) != 1 or matrices[0][0] == 1:
+        weights.drop(_SHORT_CRITIC)
+    targets = weights.names(_TARGET)
+    if set(shapes(targets)) <= set(shapes(weights.tensors.keys() - set(targets))):
+        weights.drop(_TARGET)
     weights.drop(_HISTORY)
     # Other tensors may be a shared trunk or a normaliser, and stay to be taken or refused.
-    for name in weights.names(_COUNTER):
-        if weights.tensors[name].numel() == 1:
+    for name in weights.names(f"{_TEMPERATURE}|{_COUNTER}"):
+        if weights.tensors[name].numel() == 1 and not name.endswith((".weight", ".bias")):
             weights.drop(f"^{re.escape(name)}$")
     return weights
 
@@ -85,7 +100,9 @@ def _head_doubt(actor: Actor, whole: Weights) -> str | None:
     """Signs that an actor without deviations of its own has them in its last layer."""
     outputs = of_kind(actor.layers, Linear)[-1].gives
     critics = {
-        t.shape[-1] for n, t in whole.tensors.items() if t.ndim == 2 and re.search(_NOT_ACTOR, n)
+        t.shape[-1]
+        for n, t in whole.tensors.items()
+        if t.ndim == 2 and (re.search(_CRITIC, n) or re.search(_SHORT_CRITIC, n))
     }
     half, full = (input_size(actor.layers) + size in critics for size in (outputs // 2, outputs))
     if outputs % 2 or full:

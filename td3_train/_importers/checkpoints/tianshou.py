@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from td3_serve._errors import PolicyError
+from td3_train._importers import conversions
 from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.layers import Function, filled
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
 from td3_train._importers.normalizer import Normalizer
@@ -52,12 +54,18 @@ def read(weights: Weights) -> Actor:
             copy[n].equal(model.tensors[n]) for n in copy
         ):
             raise PolicyError(f"it has two actors that differ, {first!r} and {prefix!r}")
-    if model.drop(r"^sigma(_param$|\.)"):
-        actor = read_actor("Tianshou", model, "preprocess", "mu")
-        actor = replace(actor, max_action="mean", output="tanh" if is_sac else None)
-    else:
-        actor = read_actor("Tianshou", model, "preprocess", "last")
-        actor = replace(actor, max_action="output", output="tanh")
+    if not model.names(r"^(mu|last)\.model\.0\.weight$"):
+        raise PolicyError(f"its actor is none of Tianshou's continuous ones. {conversions.TRACE}")
+    is_stochastic = model.drop(r"^sigma(_param$|\.)")
+    actor = read_actor("Tianshou", model, "preprocess", "mu" if is_stochastic else "last")
+    # Its actors give their own hidden layers no choice of activation.
+    head = next(i for i, x in enumerate(actor.layers) if x.name.startswith(("mu.", "last.")))
+    actor = replace(
+        actor,
+        layers=[*actor.layers[:head], *filled(actor.layers[head:], lambda _: [Function("relu")])],
+        max_action="mean" if is_stochastic else "output",
+        output="tanh" if is_sac or not is_stochastic else None,
+    )
     model.expect_all_taken()
     weights.drop(re.escape("_old.") + r"|(^|\.)(critic\d?|_?(log_)?alpha|disc_net)\b")
     weights.expect_all_taken()

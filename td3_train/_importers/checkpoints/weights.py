@@ -18,6 +18,11 @@ _MAX_ENTRIES = 100_000
 _MAX_DEPTH = 16
 # What DataParallel and torch.compile put into names.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)(\.(?!(weight|bias)$)|$)")
+_STATISTIC = re.compile(r"(?i)obs|state|norm|rms|scal|(^|[._])(mean|std|var|mu|sd)$")
+# A plain number under such a name, beside the weights, acts on the observation or the action.
+_FACTOR = re.compile(
+    r"(obs|observation|state|input|action)_(scale|offset|bias|mean|std)|max_action"
+)
 
 
 def _name(*parts: str) -> str:
@@ -30,17 +35,17 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             if isinstance(part, Tensor) or not re.search(r"(?i)optim|replay|^buffer$", str(key)):
                 yield from _leaves(part, (*path, str(key)))
+            elif isinstance(part, Mapping):  # a replay buffer may keep a normaliser's statistics
+                kept = {k: v for k, v in part.items() if re.search(r"(?i)mean|std|norm", str(k))}
+                yield from _leaves(kept, (*path, str(key)))
 
 
 def _is_statistic(name: str, value: Any) -> bool:
     """A list of numbers, under a name that a normaliser might have."""
-    is_numbers = isinstance(value, list | tuple) and value and isinstance(value[0], float | Ignored)
-    return bool(
-        is_numbers
-        and re.search(
-            r"(?i)obs|state|norm|rms|(^|\.)(mean|std|var)$", name.replace("state_dict", "")
-        )
+    is_numbers = isinstance(value, list | tuple) and any(
+        isinstance(x, float | Ignored) for x in value
     )
+    return is_numbers and bool(_STATISTIC.search(name.replace("state_dict", "")))
 
 
 def _parents(names: Iterable[str]) -> set[str]:
@@ -77,6 +82,8 @@ class Weights:
                 tensors[name] = tensor
             elif _is_statistic(name, value):
                 tensors[name] = torch.zeros(len(value))  # only there to be refused
+            elif isinstance(value, int | float) and _FACTOR.fullmatch(name):
+                tensors[name] = torch.tensor(float(value), dtype=torch.float64)
             elif isinstance(value, str | int | float | None):
                 values[name] = value
         if sum(tensor.numel() for tensor in tensors.values()) > _core.max_file_bytes:

@@ -18,13 +18,11 @@ from td3_serve._observation import Doubles
 from td3_train._exporters.graph import OPSET
 from td3_train._importers.network import Controller, Network
 from td3_train._importers.onnx_source import read_graph
-from td3_train._importers.options import Options
+from td3_train._importers.options import Options, Sizes
 from td3_train._importers.ports import Ports
-from td3_train._importers.torchscript.inputs import Inputs, Sizes, find_inputs
+from td3_train._importers.torchscript.inputs import Inputs, find_inputs
 from td3_train._importers.torchscript.interpreter import Interpreter
 from td3_train._reporter import say
-
-__all__ = ["Sizes", "read_torchscript"]
 
 
 def _vet_loading(source: bytes) -> None:
@@ -161,12 +159,10 @@ def read_torchscript(entries: dict[str, bytes], options: Options, sizes: Sizes) 
     network, ports = read_graph(model, options, known_state=pairs)
     if not ports.action.startswith("output_"):
         raise UsageError(f"{ports.action!r} is its memory, and no output of its forward")
-    draft = (
-        network.draft
-        if inputs.is_split_known
-        else replace(network.draft, observation_names=None, observation_terms=())
-    )
-    network = replace(
-        network, reference=partial(_episode, module, inputs, memory, ports), draft=draft
-    )
+    if not inputs.is_split_known:
+        say("Other sizes with that sum give the same action, so the policy takes them as one")
+        network = replace(
+            network, draft=replace(network.draft, observation_names=None, observation_terms=())
+        )
+    network = replace(network, reference=partial(_episode, module, inputs, memory, ports))
     return network.noting(format="TorchScript", check_precision="float64")

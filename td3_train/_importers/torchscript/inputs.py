@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError, UsageError, did_you_mean, listing
+from td3_serve._errors import PolicyError, UsageError, listing
+from td3_train._importers.options import Sizes, given_shapes
 from td3_train._importers.torchscript.interpreter import Interpreter
 from td3_train._reporter import say
 
 Shape = tuple[int, ...]
-# The observation's terms, as a spec or an env has them. A flat one has the name "".
-Sizes = Mapping[str, int]
 
 _LARGEST_SEARCHED = 1024
 _MOST_TRIED = 6000
@@ -160,25 +159,6 @@ def _asking(cause: str, inputs: Inputs) -> UsageError:
     )
 
 
-def _from_flags(texts: Sequence[str], names: Sequence[str]) -> dict[str, Shape]:
-    shapes = {}
-    for text in texts:
-        name, _, numbers = (word.strip() for word in text.rpartition("="))
-        name = name or names[0] * (len(names) == 1)
-        if name not in names:
-            raise UsageError(
-                f"--input-shape is NAME=SHAPE, and its forward has no input {name!r}."
-                f"{did_you_mean(name, names)} Its inputs are {listing(names, 16)}"
-            )
-        words = [word.strip() for word in numbers.strip("[]()").replace("x", ",").split(",")]
-        if not all(word.isdecimal() and len(word) < 10 and int(word) for word in words):
-            raise UsageError(f"a shape is whole numbers above 0, such as 1,48, and not {numbers!r}")
-        shapes[name] = tuple(map(int, words))
-    if sum(map(math.prod, shapes.values())) > _core.max_elements:
-        raise UsageError(f"--input-shape is past the limit of {_core.max_elements} elements")
-    return shapes
-
-
 def _from_trace(trials: _Trials, inputs: Inputs, shapes: list[Shape]) -> Inputs | None:
     """A trace is often made with many rows, but its first axis may also be time."""
     whole = inputs.having(dict(zip(inputs.shapes, shapes, strict=True)))
@@ -299,7 +279,7 @@ def find_inputs(module: Any, traced: bytes, flags: Sequence[str], sizes: Sizes) 
     inputs, trials = Inputs(arguments, dict.fromkeys(_slots(arguments), (1, 1))), _Trials(module)
     if not inputs.shapes:
         raise PolicyError("its forward takes no tensor")
-    given = _from_flags(flags, list(inputs.shapes))
+    given = given_shapes(flags, list(inputs.shapes))
     inputs, names = inputs.having(given), [name for name in inputs.shapes if name not in given]
     if not names:
         if trials.outputs(inputs) is None:
@@ -315,7 +295,4 @@ def find_inputs(module: Any, traced: bytes, flags: Sequence[str], sizes: Sizes) 
     if not given and (found := _from_sizes(trials, inputs, sizes)):
         return found
     likely = _likely_shapes(module)
-    inputs = _unambiguous(trials, _searched(trials, inputs, names, likely), names, likely)
-    if not inputs.is_split_known:
-        say(f"It joins {listing(inputs.shapes)} at once, so the policy takes them as one")
-    return inputs
+    return _unambiguous(trials, _searched(trials, inputs, names, likely), names, likely)

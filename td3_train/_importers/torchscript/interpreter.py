@@ -22,18 +22,18 @@ _OF_SHAPES = ("prim::Constant", "prim::NumToTensor")
 _TENSOR_FUNCTIONS = frozenset(
     """abs acos add addmm amax amin argmax argmin asin atan atan2 avg_pool1d avg_pool2d batch_norm
     bmm broadcast_tensors cat ceil celu chunk clamp clamp_max clamp_min clip clone concat
-    concatenate contiguous conv1d conv2d _convolution copy cos detach dim div dropout elu eq erf exp
-    expand expand_as expm1 fill flatten flip floor floor_divide floordiv fmod full full_like gather
-    ge gelu group_norm gru gru_cell gt hardsigmoid hardswish hardtanh index index_select
+    concatenate contiguous conv1d conv2d _convolution copy cos detach dim div dropout elu eq erf
+    exp expand expand_as expm1 fill flatten flip floor floor_divide floordiv fmod full full_like
+    gather ge gelu group_norm gru gru_cell gt hardsigmoid hardswish hardtanh index index_select
     instance_norm layer_norm le leaky_relu linalg_norm linalg_vector_norm linear log log1p
     log_softmax logical_and logical_not logical_or lstm lstm_cell lt masked_fill matmul max
-    max_pool1d max_pool2d maximum mean min minimum mish mm mul narrow ne neg new_ones new_zeros norm
-    numel ones ones_like permute pow prelu reciprocal relu relu6 remainder repeat reshape
+    max_pool1d max_pool2d maximum mean min minimum mish mm mul narrow ne neg new_ones new_zeros
+    norm numel ones ones_like permute pow prelu reciprocal relu relu6 remainder repeat reshape
     roll round rsqrt rsub select selu sigmoid sign silu sin size slice softmax softplus split
     split_with_sizes sqrt square squeeze stack std sub sum t tan tanh tensor to transpose
     true_divide type_as unbind unflatten unsqueeze var view view_as where zero zeros zeros_like
-    as_tensor logsumexp softsign threshold tile unfold
-    constant_pad_nd cross einsum index_put linalg_cross pad scaled_dot_product_attention
+    as_tensor unsafe_chunk unsafe_split unsafe_split_with_sizes logsumexp softsign threshold tile
+    unfold constant_pad_nd cross einsum index_put linalg_cross pad scaled_dot_product_attention
     Bool Float Int ScalarImplicit""".split()  # noqa: SIM905
 )
 
