@@ -4,7 +4,12 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 from graphs import nodes_of, onnx_model
+
+# The oldest ONNX Runtime that td3 supports ends at 21.
+OPSET = 24 if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 23) else 21
 
 
 def every_function():
@@ -21,7 +26,7 @@ def every_function():
     ]
     special = {"Sqrt": "a", "Log": "big", "Acosh": "big"}
     for op, count, kind in rows:
-        if kind != "inner":
+        if kind != "inner" and onnx.defs.has(op, OPSET):
             inputs = "p q" if kind == "logic" else f"{special.get(op, 's')} t"
             lines.append(f"{op} = {op} {' '.join(inputs.split()[: int(count)])}")
     lines += [
@@ -56,4 +61,4 @@ def every_function():
         "two": np.array(-2),
         "flat": np.array([-1]),
     }
-    return onnx_model(nodes, {"x": [3, 3]}, {"y": None}, constants, opset=24)
+    return onnx_model(nodes, {"x": [3, 3]}, {"y": None}, constants, opset=OPSET)
