@@ -41,8 +41,13 @@ add_library(td3
   src/abi.cpp
   src/c_interface.cpp
   src/floats.cpp
+  src/guard/interface.cpp
+  src/guard/motion.cpp
+  src/guard/rules.cpp
+  src/guard/runaway.cpp
   src/guard/runner.cpp
-  src/guard/setup.cpp
+  src/guard/seat.cpp
+  src/guard/sensors.cpp
   src/guard/status.cpp
   src/kernels/dispatch.cpp
   src/onnx/checksum.cpp
@@ -106,7 +111,8 @@ endforeach()
 # What a step runs is optimised whatever the build type; the rest is kept small.
 if(NOT TD3_SANITIZE)
   target_compile_options(td3 PRIVATE -O1)
-  set_source_files_properties(src/floats.cpp src/guard/runner.cpp src/recording/ring.cpp
+  set_source_files_properties(src/floats.cpp src/guard/motion.cpp src/guard/runaway.cpp
+    src/guard/sensors.cpp src/guard/runner.cpp src/recording/ring.cpp
     src/runtime/batch.cpp src/runtime/executor.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
 

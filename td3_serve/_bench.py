@@ -35,7 +35,12 @@ def _sample_observations(contract: _core.Contract, rows: int) -> Floats:
         np.where(known, x, 0) for x in (contract.observation_low, contract.observation_high)
     )
     inside = random.uniform(low, high, shape)
-    return np.where(known, inside, random.standard_normal(shape)).astype(np.float32)
+    drawn = np.where(known, inside, random.standard_normal(shape))
+    for name, kind in contract.observation_kinds.items():
+        if kind == "gravity":  # upright, since a fall would latch
+            drawn[:, contract.observation_terms[name]] = random.normal([0, 0, -1], 0.01, (rows, 3))
+    rules = _core.Rules(contract)
+    return drawn.clip(rules.limit_low or -np.inf, rules.limit_high or np.inf).astype(np.float32)
 
 
 def read_observations(path: Path, contract: _core.Contract) -> Floats:
@@ -52,7 +57,7 @@ def read_observations(path: Path, contract: _core.Contract) -> Floats:
 
 class _Ours:
     def __init__(self, policy: Policy) -> None:
-        self._runner, self._steps = Runner(policy), itertools.count()
+        self._runner, self._steps = Runner(policy, runaway_check=False), itertools.count()
         self.action = np.zeros(policy.contract.action_size, np.float32)
 
     def run(self, rows: list[Floats], times: list[int]) -> None:

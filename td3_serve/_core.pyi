@@ -32,6 +32,10 @@ class Fault(enum.IntEnum):
     wrong_size = 6
     missed_deadline = 7
     backend_failed = 8
+    tilted = 9
+    tripped = 10
+    frozen_observation = 11
+    runaway = 12
 
 class StepWarning(enum.IntFlag):
     action_clipped = 1
@@ -94,6 +98,65 @@ class Contract:
     def source(self) -> dict[str, str]: ...
     @property
     def metadata(self) -> dict[str, str]: ...
+    @property
+    def observation_kinds(self) -> dict[str, str]: ...
+    @property
+    def action_kinds(self) -> list[str]: ...
+    @property
+    def is_legged(self) -> bool: ...
+    @property
+    def observation_limit_low(self) -> _Floats: ...
+    @property
+    def observation_limit_high(self) -> _Floats: ...
+    @property
+    def max_tilt(self) -> dict[str, float]: ...
+    @property
+    def frozen_after(self) -> dict[str, float]: ...
+    @property
+    def safe_time(self) -> float | None: ...
+    @property
+    def safe_extras(self) -> dict[str, _Floats]: ...
+
+@final
+class TiltRule:
+    xyz: list[int]
+    radians: float
+    least_cosine: float
+
+@final
+class FrozenRule:
+    elements: list[int]
+    calls: int
+    needs_motion: bool
+
+@final
+class JointSignal:
+    element: int
+    threshold: float
+
+@final
+class RunawayRule:
+    centre: list[float]
+    spread: list[float]
+    reach: list[float]
+
+@final
+class Rules:
+    def __init__(self, contract: Contract, /) -> None: ...
+    safe_extras: list[float]
+    safe_calls: list[int]
+    rise_calls: int
+    limit_low: list[float]
+    limit_high: list[float]
+    target_low: list[float]
+    target_high: list[float]
+    tilts: list[TiltRule]
+    frozen: list[FrozenRule]
+    joints: list[JointSignal]
+    runaway: RunawayRule | None
+
+def window_calls(contract: Contract, /) -> int: ...
+def unclipped_range(contract: Contract, /) -> tuple[list[float], list[float]]: ...
 
 @final
 class Port:
@@ -154,7 +217,10 @@ class Runner:
     def __init__(self, policy: Policy, options: RunnerOptions, /) -> None: ...
     @property
     def status(self) -> Status: ...
-    def step(self, obs: Any, out: _Floats | None = None, age: float = 0.0) -> _Floats: ...
+    def step(self, obs: Any, out: _Floats | None = None, age: float | None = None) -> _Floats: ...
+    def trip(self) -> None: ...
+    @property
+    def safe_action(self) -> _Floats: ...
     def reset(self, pose: Any = None) -> None: ...
     def _swap(self, policy: Policy, /) -> None: ...
     def _dump(self, path: str | os.PathLike[str], /) -> None: ...
@@ -167,7 +233,7 @@ class Runner:
     _stepping: bool
     _recorder_is_lost: bool
     def _prepare(self) -> None: ...
-    def _begin(self, obs: Any, age: float, /) -> None: ...
+    def _begin(self, obs: Any, age: float | None, /) -> None: ...
     def _finish(self, out: _Floats | None, /) -> _Floats: ...
 
 @final

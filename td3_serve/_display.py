@@ -57,6 +57,7 @@ def show_summary(summary: dict[str, Any]) -> None:
         ("actions", contract["action_size"]),
         ("memory", contract["state_size"] or "none"),
         ("period", f"{contract['period']:g} s" if contract["period"] else "unknown"),
+        *summary["guard"].items(),
         *contract["source"].items(),
     ]
     show_table(None, facts)

@@ -23,10 +23,15 @@ _CAUSES = {
     Fault.non_finite_action: "the policy computed NaN or infinity for action {action}",
     Fault.non_finite_state: "the policy's memory became NaN or infinite",
     Fault.stale_observation: "the observation is older than max_age",
-    Fault.observation_beyond_limit: "observation {observation} is beyond observation_limit",
+    Fault.observation_beyond_limit: "observation {observation} is beyond observation_limit, "
+    "or is gravity that is not of length 1",
     Fault.wrong_size: "a buffer has the wrong size",
     Fault.missed_deadline: "no answer from the server was collected by the deadline",
     Fault.backend_failed: "the back end failed",
+    Fault.tilted: "the robot is tilted beyond max_tilt, by observation {observation}",
+    Fault.tripped: "trip() was called",
+    Fault.frozen_observation: "the term of observation {observation} has stopped changing",
+    Fault.runaway: "the policy's memory or action has run away",
 }
 
 
@@ -34,15 +39,17 @@ def describe_fault(
     status: _core.Status, observation_names: list[str] | None, action_names: list[str] | None
 ) -> str:
     element = status.element
+    culprit = ", after a wild value of observation {observation}"
+    cause = _CAUSES[status.fault] + culprit * (
+        status.fault == Fault.runaway and element is not None
+    )
 
     def label(names: list[str] | None) -> str:
         if names and element is not None and element < len(names):
             return f"{element} ({names[element]!r})"
         return str(element)
 
-    return _CAUSES[status.fault].format(
-        observation=label(observation_names), action=label(action_names)
-    )
+    return cause.format(observation=label(observation_names), action=label(action_names))
 
 
 class Counters(NamedTuple):
@@ -100,7 +107,7 @@ class Guarded(_core.Runner):
 
     @property
     def extras(self) -> dict[str, Floats]:
-        """The contract's. The arrays get the new policy's numbers when one takes over."""
+        """Send these with each action: a latch, a reset and a swap change the arrays in place."""
         return {name: self._extra(name) for name in self._extra_names}
 
     @property
@@ -147,8 +154,9 @@ class Guarded(_core.Runner):
         if exception is not None and not isinstance(exception, Exception):
             raise exception  # Ctrl-C is no fault to ride through
         if self._raises:
+            latched = ". The runner is latched until reset()" * self.status.latched
             raise StepError(
-                f"{self._cause(exception)}. To get an action all the same, "
+                f"{self._cause(exception)}{latched}. To get an action all the same, "
                 "choose fallback='hold' or fallback='safe'",
                 self.status,
             ) from exception
@@ -161,8 +169,8 @@ class Guarded(_core.Runner):
 class Runner(Guarded):
     """One control loop's use of a policy. `fallback` says what a step does on a fault:
 
-    - "raise": raise `StepError`.
-    - "hold": repeat the last good action up to `hold_steps` times, then latch the safe action.
+    - "raise": raise `StepError`. A tilt or a trip latches first.
+    - "hold": repeat the last good action for three periods, then latch the safe action.
     - "safe": latch the safe action at once.
     """
 
@@ -182,7 +190,7 @@ class Runner(Guarded):
     def swap(self, policy: Policy | str | os.PathLike[str]) -> None:
         """From any thread: `policy` takes over before the next step, with empty memory.
 
-        Unless it has the same names, sizes and period, this raises PolicyError and nothing changes.
+        Unless it has the same names, sizes, kinds and period, this raises PolicyError.
         """
         policy = policy if isinstance(policy, Policy) else Policy(policy)
         with reraised_as(PolicyError):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from td3_serve._guard_summary import guard_summary
 from td3_serve._policy import Policy
 
 
@@ -25,6 +26,7 @@ def summarise(policy: Policy) -> dict[str, Any]:
         "float16_tolerance": policy.float16_tolerance,
         "check_error": policy.check_error,
         "layers": policy._loaded.core.layers,
+        "guard": guard_summary(contract),
         "contract": {
             "sealed": contract.sealed,
             "format_version": int(float(contract.metadata.get("td3.format_version", 0))) or None,
@@ -44,6 +46,13 @@ def summarise(policy: Policy) -> dict[str, Any]:
             "action_high": _numbers(contract.action_high),
             "safe_action": _numbers(contract.safe_action),
             "extras": {name: _numbers(values) for name, values in contract.extras.items()},
+            "observation_kinds": contract.observation_kinds,
+            "action_kinds": contract.action_kinds,
+            "legged": contract.is_legged,
+            "observation_limit_low": _numbers(contract.observation_limit_low),
+            "observation_limit_high": _numbers(contract.observation_limit_high),
+            "safe_time": contract.safe_time,
+            "safe_extras": {name: _numbers(each) for name, each in contract.safe_extras.items()},
             "period": contract.period,
             "check_vectors": len(contract.check_actions),
             "tolerance": _numbers(contract.tolerance),

@@ -35,6 +35,10 @@ Positive = Annotated[Real, Field(gt=0)]
 NotNegative = Annotated[Real, Field(ge=0)]
 Widths = Annotated[tuple[Annotated[Whole, Field(ge=1, le=8192)], ...], Field(max_length=16), _List]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _List]
+ActionKind = Literal[
+    "joint_position", "joint_velocity", "joint_torque", "delta", "gripper", "unknown"
+]
+ActionKinds = Annotated[tuple[ActionKind, ...], Field(min_length=1), _List]
 Reals = Annotated[tuple[Real, ...], Field(min_length=1), _List]
 Activation = Annotated[Literal["relu", "tanh", "elu", "silu"], _Word]
 
@@ -104,6 +108,7 @@ class Config(BaseModel):
     previous_action: bool = False
     observation_names: Names | None = None
     action_names: Names | None = None
+    action_kinds: ActionKinds | None = None
     action_low: Reals | None = None
     action_high: Reals | None = None
     safe_action: Reals | None = None
@@ -145,7 +150,9 @@ INCIDENTAL = frozenset(
 )
 
 # These only describe the policy, so they may change when training is over.
-DESCRIPTIVE = frozenset({"observation_names", "action_names", "period", "safe_action"})
+DESCRIPTIVE = frozenset(
+    {"observation_names", "action_names", "action_kinds", "period", "safe_action"}
+)
 
 # These shape the networks or what the buffer holds, so a resumed run cannot change them.
 FIXED_AT_START = frozenset(

@@ -78,7 +78,11 @@ class _PolicySubject:
         return EnvArguments.of(self._policy.contract.source).completed_by(given)
 
     def controller(self) -> Controller:
-        return Runner(self._policy).step
+        # A fall is part of the return, so it must not end the evaluation.
+        off = math.inf
+        return Runner(
+            self._policy, max_tilt=off, frozen_after=off, observation_limit=off, runaway_check=False
+        ).step
 
     def tensor_controller(self) -> TensorController:
         import torch

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from gymnasium import spaces
@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Doubles, Flattener, Floats
-from td3_train._config import Config
+from td3_train._config import ActionKind, Config
 
 # A bound this large stands for "none": float32's maximum is a common placeholder.
 LARGEST_BOUND = 1e15
@@ -115,6 +115,7 @@ class Actions:
     shape: tuple[int, ...]
     dtype: str
     names: tuple[str, ...] | None = None
+    kinds: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "Actions":
@@ -209,6 +210,19 @@ class EnvFacts:
     period: float | None = None
     # Wrappers between the policy and the unwrapped env, which a deployment has to repeat.
     wrappers: tuple[str, ...] = ()
+    action_kinds: Sequence[str] | None = None
+
+
+def checked_kinds(kinds: Sequence[str] | None, size: int) -> tuple[str, ...] | None:
+    """One stands for all."""
+    if kinds is None:
+        return None
+    known = get_args(ActionKind)
+    for kind in set(kinds) - set(known):
+        raise UsageError(f"action_kinds has {kind!r}. The kinds are {', '.join(known)}")
+    if len(kinds) not in (1, size):
+        raise UsageError(f"action_kinds has {len(kinds)} kinds for {size} action elements")
+    return tuple(kinds) * (size // len(kinds))
 
 
 def _checked_names(kind: str, names: Sequence[str] | None, size: int) -> tuple[str, ...] | None:
@@ -248,7 +262,7 @@ class Interface:
         return interface.described_by(config)
 
     def described_by(self, source: Config | EnvFacts) -> "Interface":
-        """With the names and period that `source` has, in place of any before."""
+        """With the names, kinds and period that `source` has, in place of any before."""
         observations, actions = self.observations, self.actions
         if isinstance(source, Config):
             actions.safe(source)  # refused now, and not only by the export
@@ -261,7 +275,11 @@ class Interface:
             observations=observations.named(observation_names)
             if observation_names
             else observations,
-            actions=replace(actions, names=action_names or actions.names),
+            actions=replace(
+                actions,
+                names=action_names or actions.names,
+                kinds=checked_kinds(source.action_kinds, actions.size) or actions.kinds,
+            ),
             period=source.period or self.period,
         )
 

@@ -67,6 +67,14 @@ def amplifier(folder, gain, remembers=False):
     return imported(saved(model, folder / "source.onnx"), spec=spec)
 
 
+def upright(contract, observations):
+    """Makes any gravity term point down, in place."""
+    for term, kind in contract.observation_kinds.items():
+        if kind == "gravity":
+            observations[..., contract.observation_terms[term]] = 0, 0, -1
+    return observations
+
+
 def episode(policy, observations):
     from td3_serve import Runner
 

@@ -132,6 +132,7 @@ def run_shell(text):
 
 def run_python(text):
     rows = normal(4, 3)
+    imported(network(3, 2), Path("leg.onnx"), spec=LEG)
     with serving() as server, Client(server.urls[0], timeout=30, policy="walk") as client:
         given = {"Policy": Policy, "Runner": Runner, "client": client, "obs": rows[0]}
         given |= {"log_the_last_cycle": lambda: None, "numpy_batch": rows}
@@ -190,6 +191,8 @@ def use_toml(text):
     elif "[normalizer]" in text:
         np.savez("normalizer.npz", mean=np.zeros(3), var=np.ones(3))
         imported(network(3, 2), spec=text)
+    elif "max_tilt" in text:
+        assert imported(network(5, 2), spec=text).contract.is_legged
     elif "[action]" in text:
         assert imported(network(13, 2), spec=text).contract.observation_size == 3
     else:

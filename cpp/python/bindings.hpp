@@ -22,6 +22,7 @@ void bind_gpu(py::module_& module);
 void bind_policy(py::module_& module);
 void bind_realtime(py::module_& module);
 void bind_remote(py::module_& module);
+void bind_rules(py::module_& module);
 void bind_runner(py::module_& module);
 void bind_server(py::module_& module);
 

@@ -36,10 +36,36 @@ py::dict terms(const Contract& contract) {
   return slices;
 }
 
-py::dict extras(const Contract& contract) {
-  py::dict arrays;
-  for (const auto& [name, values] : contract.extras) arrays[py::str(name)] = frozen(values);
-  return arrays;
+auto arrays_of(Extras Contract::* member) {
+  return [member](const Contract& contract) {
+    py::dict arrays;
+    for (const auto& [name, values] : contract.*member) arrays[py::str(name)] = frozen(values);
+    return arrays;
+  };
+}
+
+py::dict term_kinds(const Contract& contract) {
+  py::dict kinds;
+  for (const Term& term : contract.observation_terms) {
+    if (term.kind != TermKind::unknown) kinds[py::str(term.name)] = to_string(term.kind);
+  }
+  return kinds;
+}
+
+auto by_term(std::optional<double> Term::* member) {
+  return [member](const Contract& contract) {
+    py::dict numbers;
+    for (const Term& term : contract.observation_terms) {
+      if (term.*member) numbers[py::str(term.name)] = *(term.*member);
+    }
+    return numbers;
+  };
+}
+
+py::list action_kinds(const Contract& contract) {
+  py::list kinds;
+  for (const ActionKind kind : contract.action_kinds) kinds.append(to_string(kind));
+  return kinds;
 }
 
 py::dict source(const Contract& contract) {
@@ -72,7 +98,16 @@ void bind_contract(py::module_& module) {
       .def_property_readonly("action_low", array_of(&Contract::action_low))
       .def_property_readonly("action_high", array_of(&Contract::action_high))
       .def_property_readonly("safe_action", array_of(&Contract::safe_action))
-      .def_property_readonly("extras", extras)
+      .def_property_readonly("extras", arrays_of(&Contract::extras))
+      .def_property_readonly("observation_kinds", term_kinds)
+      .def_property_readonly("action_kinds", action_kinds)
+      .def_property_readonly("is_legged", &Contract::is_legged)
+      .def_property_readonly("observation_limit_low", array_of(&Contract::observation_limit_low))
+      .def_property_readonly("observation_limit_high", array_of(&Contract::observation_limit_high))
+      .def_property_readonly("max_tilt", by_term(&Term::max_tilt))
+      .def_property_readonly("frozen_after", by_term(&Term::frozen_after))
+      .def_readonly("safe_time", &Contract::safe_time)
+      .def_property_readonly("safe_extras", arrays_of(&Contract::safe_extras))
       .def_property_readonly("tolerance", array_of(&Contract::tolerance))
       .def_property_readonly(
           "check_observations",

@@ -12,6 +12,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("max_elements") = td3::detail::limits::computed_elements;
   module.def("native_operators", td3::detail::plan::operator_names);
   bind_contract(module);
+  bind_rules(module);
   bind_runner(module);
   bind_policy(module);
   bind_gpu(module);

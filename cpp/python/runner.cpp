@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "bindings.hpp"
-#include "guard/setup.hpp"
+#include "guard/interface.hpp"
 #include "remote.hpp"
 #include "td3/recorder.hpp"
 #include "text.hpp"
@@ -18,7 +18,7 @@ namespace {
 
 struct PythonRunner {
   PythonRunner(const Policy& policy, const RunnerOptions& options)
-      : runner(policy, options), action(policy.action_size()) {}
+      : runner(policy, options), action(policy.action_size()), needs_age(options.max_age) {}
 
   /// A Python back end, or a client, lets other threads in while it works.
   void expect_idle() const {
@@ -27,6 +27,7 @@ struct PythonRunner {
 
   Runner runner;
   std::vector<float> action;
+  bool needs_age;
   /// Only a client has one.
   std::shared_ptr<Remote> remote;
   bool stepping = false;
@@ -69,6 +70,18 @@ Span<const float> read_observation(py::handle self, PythonRunner& wrapped, py::h
   return {values, size};
 }
 
+double read_age(const PythonRunner& wrapped, py::handle age) {
+  if (!age || age.is_none()) {
+    if (wrapped.needs_age)
+      throw py::value_error(
+          "max_age is set, so give each observation its age: step(obs, age=SECONDS)");
+    return no_age;
+  }
+  const double seconds = PyFloat_AsDouble(age.ptr());
+  if (seconds == -1.0 && PyErr_Occurred()) throw py::error_already_set();
+  return seconds;
+}
+
 /// `work` fills the wrapped action, and gives its status.
 template <class Work>
 py::object deliver(py::handle self, PythonRunner& wrapped, py::handle out, Work work) {
@@ -86,8 +99,9 @@ py::object deliver(py::handle self, PythonRunner& wrapped, py::handle out, Work 
   return result;
 }
 
-py::object step(py::handle self, py::handle observation, py::handle out, double age) {
+py::object step(py::handle self, py::handle observation, py::handle out, py::handle given_age) {
   PythonRunner& wrapped = self.cast<PythonRunner&>();
+  const double age = read_age(wrapped, given_age);
   py::object converted;
   const Span<const float> values = read_observation(self, wrapped, observation, converted);
   return deliver(self, wrapped, out, [&] {
@@ -103,8 +117,9 @@ void bind_halves(py::class_<PythonRunner>& runner) {
       .def_readonly("_stepping", &PythonRunner::stepping)
       .def("_prepare", [](PythonRunner& self) { self.remote->exchange.prepare(self.runner); })
       .def("_begin",
-           [](py::handle self, py::handle observation, double age) {
+           [](py::handle self, py::handle observation, py::handle given_age) {
              PythonRunner& wrapped = self.cast<PythonRunner&>();
+             const double age = read_age(wrapped, given_age);
              py::object converted;
              const auto values = read_observation(self, wrapped, observation, converted);
              const Stepping stepping(wrapped);
@@ -123,7 +138,7 @@ PyObject* step_method(PyObject* self, PyObject* const* arguments, Py_ssize_t cou
                       PyObject* keywords) {
   try {
     constexpr const char* names[] = {"obs", "out", "age"};
-    constexpr const char* usage = "the call is step(obs, out=None, age=0.0)";
+    constexpr const char* usage = "the call is step(obs, out=None, age=None)";
     PyObject* given[3] = {};
     if (count > 3) throw py::type_error(usage);
     std::copy_n(arguments, count, given);
@@ -135,9 +150,7 @@ PyObject* step_method(PyObject* self, PyObject* const* arguments, Py_ssize_t cou
       given[name - names] = arguments[count + k];
     }
     if (!given[0]) throw py::type_error(usage);
-    const double age = given[2] ? PyFloat_AsDouble(given[2]) : 0.0;
-    if (age == -1.0 && PyErr_Occurred()) return nullptr;
-    return step(self, given[0], given[1], age).release().ptr();
+    return step(self, given[0], given[1], given[2]).release().ptr();
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const py::builtin_exception& error) {
@@ -151,12 +164,12 @@ PyObject* step_method(PyObject* self, PyObject* const* arguments, Py_ssize_t cou
 PyMethodDef step_definition = {
     "step", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(step_method)),
     METH_FASTCALL | METH_KEYWORDS,
-    "step($self, obs, out=None, age=0.0)\n--\n\n"
+    "step($self, obs, out=None, age=None)\n--\n\n"
     "The action for one observation, `age` seconds old: a new float32 array, or `out` filled."};
 
 void bind_status(py::module_& module) {
   py::native_enum<Fault> faults(module, "Fault", "enum.IntEnum", "Why a step failed.");
-  for (int number = 0; number <= static_cast<int>(Fault::backend_failed); ++number) {
+  for (int number = 0; number <= static_cast<int>(Fault::runaway); ++number) {
     faults.value(to_string(static_cast<Fault>(number)), static_cast<Fault>(number));
   }
   faults.finalize();
@@ -214,7 +227,20 @@ void bind_options(py::module_& module) {
       .def_readwrite("hold_steps", &RunnerOptions::hold_steps)
       .def_readwrite("safe_action", &RunnerOptions::safe_action)
       .def_readwrite("max_age", &RunnerOptions::max_age)
-      .def_readwrite("observation_limit", &RunnerOptions::observation_limit)
+      .def_property("observation_limit", nullptr,
+                    [](RunnerOptions& self, std::vector<float> limits) {
+                      self.observation_limit = std::move(limits);
+                    })
+      .def_property("frozen_after", nullptr,
+                    [](RunnerOptions& self, double seconds) { self.frozen_after.all = seconds; })
+      .def_property("frozen_terms", nullptr,
+                    [](RunnerOptions& self, std::map<std::string, double> seconds) {
+                      self.frozen_after.by_term = std::move(seconds);
+                    })
+      .def_readwrite("safe_time", &RunnerOptions::safe_time)
+      .def_readwrite("safe_extras", &RunnerOptions::safe_extras)
+      .def_readwrite("max_tilt", &RunnerOptions::max_tilt)
+      .def_readwrite("runaway_check", &RunnerOptions::runaway_check)
       .def_readwrite("action_low", &RunnerOptions::action_low)
       .def_readwrite("action_high", &RunnerOptions::action_high)
       .def_readwrite("max_change", &RunnerOptions::max_change)
@@ -245,7 +271,16 @@ void bind_runner(py::module_& module) {
                              [](const PythonRunner& self) { return self.runner.status(); })
       .def("reset", reset, py::arg("pose") = py::none(),
            "Clear the policy's memory, the held action and the latch. The change limit and the "
-           "blend start from `pose`, or else from the safe action.")
+           "blend start from `pose`, or else from the observed joint positions or the safe action.")
+      .def(
+          "trip", [](PythonRunner& self) { self.runner.trip(); },
+          "From any thread: the next step latches, with the fault `tripped`.")
+      .def_property_readonly(
+          "safe_action",
+          [](py::handle self) {
+            return view(self.cast<PythonRunner&>().runner.safe_action(), self, false);
+          },
+          "In the caller's order.")
       .def("_swap", [](PythonRunner& self, const Policy& policy) { self.runner.swap(policy); })
       .def(
           "_dump", [](const PythonRunner& self, const Path& path) { self.runner.dump(path); },

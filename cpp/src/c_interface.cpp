@@ -82,6 +82,15 @@ std::vector<std::string> list(td3_names names) {
   return all;
 }
 
+td3::Extras table(td3_table rows) {
+  td3::Extras all;
+  for (std::size_t i = 0; i < rows.size; ++i) {
+    const td3_named_floats& row = given(rows.data, "a table")[i];
+    all[given(row.name, "a name")] = list(row.values);
+  }
+  return all;
+}
+
 /// The caller's struct may be an older version's, and so shorter. What it lacks is zero.
 td3_runner_options lengthened(const td3_runner_options* options) {
   constexpr std::size_t shortest = offsetof(td3_runner_options, record_state_size) + sizeof(size_t);
@@ -101,7 +110,7 @@ td3::RunnerOptions runner_options(const td3_runner_options* options) {
   if (!options) return {};
   const td3_runner_options from = lengthened(options);
   td3::RunnerOptions to;
-  to.hold_steps = from.hold_steps;
+  if (from.hold_steps != TD3_THREE_PERIODS) to.hold_steps = from.hold_steps;
   if (from.observation_limit != 0) to.observation_limit = from.observation_limit;
   if (from.max_age != 0) to.max_age = from.max_age;
   if (from.control_period != 0) to.control_period = from.control_period;
@@ -114,6 +123,16 @@ td3::RunnerOptions runner_options(const td3_runner_options* options) {
   to.action_names = list(from.action_names);
   to.record_steps = from.record_steps;
   to.record_state_size = from.record_state_size;
+  if (from.safe_time != 0) to.safe_time = from.safe_time;
+  if (from.max_tilt != 0) to.max_tilt = from.max_tilt;
+  if (from.frozen_after != 0) to.frozen_after = from.frozen_after;
+  if (from.observation_limits.size) to.observation_limit = list(from.observation_limits);
+  to.safe_extras = table(from.safe_extras);
+  for (const auto& [name, seconds] : table(from.frozen_terms)) {
+    if (seconds.size() != 1) throw td3::Error("frozen_terms takes one number for each term");
+    to.frozen_after.by_term[name] = seconds[0];
+  }
+  to.runaway_check = !from.no_runaway_check;
   return to;
 }
 
@@ -131,7 +150,7 @@ td3_status step(td3_runner* runner, td3::Span<const Number> observation, td3::Sp
 
 // Programs that are already built return these into room of their own.
 static_assert(sizeof(td3_status) == 16 && sizeof(td3_counters) == 72 && sizeof(td3_jitter) == 40);
-static_assert(TD3_FAULT_BACKEND_FAILED == static_cast<int>(td3::Fault::backend_failed));
+static_assert(TD3_FAULT_RUNAWAY == static_cast<int>(td3::Fault::runaway));
 static_assert(TD3_WARNING_CHANGE_LIMITED == static_cast<int>(td3::change_limited));
 
 }  // namespace
@@ -218,6 +237,14 @@ td3_counters td3_runner_counters(const td3_runner* runner) {
           c.observation_out_of_range,
           c.resets,
           c.swaps};
+}
+
+void td3_runner_trip(td3_runner* runner) {
+  if (runner) runner->trip();
+}
+
+const float* td3_runner_safe_action(const td3_runner* runner) {
+  return runner ? runner->safe_action().data() : nullptr;
 }
 
 int td3_runner_swap(td3_runner* runner, const td3_policy* policy) {

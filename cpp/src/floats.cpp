@@ -18,4 +18,18 @@ std::int32_t first_non_finite(const float* values, std::size_t size) noexcept {
   return static_cast<std::int32_t>(i);
 }
 
+float largest_magnitude(const float* values, std::size_t size) noexcept {
+  // Magnitudes are ordered as their bits are, and compilers vectorise a maximum of integers.
+  std::int32_t most = 0;
+  for (std::size_t i = 0; i < size; ++i) {
+    std::int32_t bits;
+    std::memcpy(&bits, values + i, sizeof bits);
+    bits &= 0x7FFFFFFF;
+    most = bits > most ? bits : most;
+  }
+  float magnitude;
+  std::memcpy(&magnitude, &most, sizeof magnitude);
+  return magnitude;
+}
+
 }  // namespace td3::detail

@@ -32,6 +32,9 @@ inline void copy_floats(float* to, const float* from, std::size_t size) noexcept
 /// The first element that is NaN or infinite, or -1. It reads bits, which no compiler flag weakens.
 std::int32_t first_non_finite(const float* values, std::size_t size) noexcept;
 
+/// Of finite numbers.
+float largest_magnitude(const float* values, std::size_t size) noexcept;
+
 /// False for NaN.
 inline bool all_within(const float* values, const float* low, const float* high,
                        std::size_t size) noexcept {

@@ -149,3 +149,35 @@ TEST_CASE("C takes doubles") {
   td3_runner_free(runner);
   td3_policy_free(policy);
 }
+
+TEST_CASE("C has a legged policy's defaults, and their options") {
+  const std::string file = walker_file({{"safe_action", "[0.25]"}});
+  td3_policy* policy = td3_policy_from_bytes(file.data(), file.size(), 0);
+  const auto fault_of = [&](const td3_runner_options& options, Floats observation, float& gain) {
+    td3_runner* runner = td3_runner_create(policy, &options);
+    REQUIRE(runner);
+    CHECK(td3_runner_safe_action(runner)[0] == 0.25f);
+    float action = 0;
+    if (observation.empty()) td3_runner_trip(runner);
+    const td3_status status =
+        td3_runner_step(runner, observation.data(), observation.size(), &action, 1, 0);
+    gain = *td3_runner_extra(runner, "stiffness");
+    td3_runner_free(runner);
+    return status.fault;
+  };
+  const Floats fallen = {0, 0, 0, 1, 0, 0, 0}, spinning = {0, 3, 0, 0, 0, -1, 0};
+  float gain = 0;
+  td3_runner_options options = TD3_RUNNER_OPTIONS_INIT;
+  CHECK((fault_of(options, spinning, gain) == TD3_FAULT_NONE && gain == 40));
+  CHECK((fault_of(options, fallen, gain) == TD3_FAULT_TILTED && gain == 0));
+
+  const float five = 5, limits[] = {NAN, 2, NAN, NAN, NAN, NAN, NAN};
+  const td3_named_floats stiffness = {"stiffness", {&five, 1}};
+  options.max_tilt = INFINITY;
+  options.safe_extras = {&stiffness, 1};
+  options.observation_limits = {limits, 7};
+  CHECK(fault_of(options, fallen, gain) == TD3_FAULT_NONE);
+  CHECK(fault_of(options, spinning, gain) == TD3_FAULT_OBSERVATION_BEYOND_LIMIT);
+  CHECK((fault_of(options, {}, gain) == TD3_FAULT_TRIPPED && gain == 5));
+  td3_policy_free(policy);
+}

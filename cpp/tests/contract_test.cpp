@@ -54,7 +54,7 @@ TEST_CASE("check vectors run as one sequence, and a miss refuses the file") {
 }
 
 TEST_CASE("a newer format is refused as such") {
-  CHECK_REFUSED(with("format_version", "2"), "newer");
+  CHECK_REFUSED(with("format_version", "3"), "newer");
 }
 
 TEST_CASE("XXH64 gives its specification's values") {

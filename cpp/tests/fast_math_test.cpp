@@ -34,7 +34,8 @@ TEST_CASE("R1: on real policies too, each bad element is a fault that leaves the
     td3::RunnerOptions options;
     options.hold_steps = UINT32_MAX;
     td3::Runner runner(policy, options), twin(policy);
-    test::Floats good(policy.observation_size(), 0.1f), held(policy.action_size()), action = held;
+    test::Floats good = test::upright(policy.contract(), 0.1f), held(policy.action_size()),
+                 action = held;
     REQUIRE((twin.step(good, held).ok() && runner.step(good, action).ok()));
     std::size_t wrong = 0;
     for (std::size_t i = 0; i < good.size(); ++i) {

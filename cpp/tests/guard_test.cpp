@@ -94,9 +94,15 @@ TEST_CASE("a good step ends a run of faults") {
   Loop loop;
   for (int round = 0; round < 4; ++round) {
     for (int i = 0; i < 3; ++i) loop.step(bad);
-    loop.step(good);
+    for (int i = 0; i < 7; ++i) loop.step(good);
     CHECK(loop.status.ok());
   }
+}
+
+TEST_CASE("faults in most steps latch, though no run of them is too long") {
+  Loop loop;
+  for (int step = 0; step < 10; ++step) loop.step(step % 4 ? bad : good);
+  CHECK(loop.status.latched);
 }
 
 TEST_CASE("without holding, the first fault latches the given safe action") {

@@ -124,6 +124,67 @@ td3::Policy amplifier(float gain, const td3::Metadata& changes) {
   return td3::Policy::from_bytes(graph.sealed(contract));
 }
 
+std::string walker_file(const td3::Metadata& changes) {
+  Graph graph;
+  graph.input("obs", {1, 7}).input("state_in", {1, 1});
+  graph.constant("first", {7, 1}, {1, 0, 0, 0, 0, 0, 0}).constant("half", {}, {0.5f});
+  graph.constant("low", {}, {-20}).constant("high", {}, {20});
+  graph.node("Clip", {"state_in", "low", "high"}, "near").node("Mul", {"near", "half"}, "loss");
+  graph.node("Sub", {"state_in", "loss"}, "kept").node("MatMul", {"obs", "first"}, "x");
+  graph.node("Add", {"kept", "x"}, "actions").node("Identity", {"actions"}, "state_out");
+  graph.output("actions", {1, 1}).output("state_out", {1, 1});
+  td3::Metadata contract = changes;
+  contract.insert(
+      {{"format_version", "2"},
+       {"observation_size", "7"},
+       {"action_size", "1"},
+       {"state_size", "1"},
+       {"observation_terms", R"(["gyro", "gravity", "joint_pos"])"},
+       {"observation_term_sizes", "[3, 3, 1]"},
+       {"observation_term_kinds", R"(["angular_velocity", "gravity", "joint_position"])"},
+       {"action_kinds", R"(["joint_position"])"},
+       {"action_low", "[-99]"},
+       {"action_high", "[99]"},
+       {"extras.stiffness", "[40]"},
+       {"extras.damping", "[2]"},
+       {"period", "0.02"},
+       {"check.observations", "[1, 0, 0, 0, 0, -1, 0, -1, 0, 0, 0, 0, -1, 0]"},
+       {"check.actions", "[1, -0.5]"},
+       {"check.tolerance", "[0]"}});
+  return graph.sealed(contract);
+}
+
+td3::Policy walker(const td3::Metadata& changes) {
+  return td3::Policy::from_bytes(walker_file(changes));
+}
+
+bool meets_every_legged_fault(td3::Runner& runner) noexcept {
+  const auto meets = [&](td3::Fault fault, auto change) {
+    bool is_met = false;
+    for (int step = 0; step < 80; ++step) {
+      float observation[] = {0, 0.01f * float(step), 0, 0, 0, -1, 0.05f * float(step)}, action[1];
+      if (step >= 40) change(observation, step - 40);
+      is_met |= runner.step(observation, action).fault == fault;
+    }
+    runner.reset();
+    return is_met;
+  };
+  using td3::Fault;
+  return meets(Fault::runaway, [](float* obs, int step) { obs[0] = step ? 0 : 49; }) &&
+         meets(Fault::observation_beyond_limit, [](float* obs, int) { obs[0] = 300; }) &&
+         meets(Fault::frozen_observation, [](float* obs, int) { obs[1] = 0; }) &&
+         meets(Fault::tilted, [](float* obs, int) { std::swap(obs[3], obs[5]); }) &&
+         meets(Fault::tripped, [&](float*, int) { runner.trip(); });
+}
+
+Floats upright(const td3::Contract& contract, float value) {
+  Floats observation(contract.observation_size, value);
+  for (const td3::Term& term : contract.observation_terms) {
+    if (term.kind == td3::TermKind::gravity) observation[term.offset + 2] = -1;
+  }
+  return observation;
+}
+
 std::vector<std::string> real_policies() {
   std::vector<std::string> files;
   if (const char* folder = std::getenv("TD3_IMPORTED_POLICIES")) {

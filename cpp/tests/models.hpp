@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "td3/policy.hpp"
+#include "td3/runner.hpp"
 
 namespace test {
 
@@ -43,6 +43,19 @@ td3::Policy accumulator();
 /// actions = gain * obs, for the joints "hip", "knee" and "toe": unbounded, with a period of 0.02
 /// s, the terms "leg" and "foot", and the extra "stiffness", which is gain * (1, 2, 3).
 td3::Policy amplifier(float gain = 1, const td3::Metadata& changes = {});
+
+/// A legged policy with one joint. It observes "gyro" and "gravity", with 3 elements each, and
+/// "joint_pos". It adds gyro[0] to its last action, and takes half of that action away, but 10 at
+/// most: so a wild sample lingers. Its period is 0.02 s, its "stiffness" 40 and its "damping" 2.
+std::string walker_file(const td3::Metadata& changes = {});
+td3::Policy walker(const td3::Metadata& changes = {});
+
+/// Takes a walker's runner through a glitch, a frozen gyroscope, a fall and a trip, with a reset
+/// after each, and says whether each was its fault. It allocates nothing.
+bool meets_every_legged_fault(td3::Runner& runner) noexcept;
+
+/// `value` in each element, except that gravity points down.
+Floats upright(const td3::Contract& contract, float value = 0);
 
 /// The policy files in the folder that TD3_IMPORTED_POLICIES names, if it is set.
 std::vector<std::string> real_policies();

@@ -76,7 +76,8 @@ Outcome watched(Work work) {
 td3::RunnerOptions with_everything() {
   td3::RunnerOptions options;
   options.max_change = {0.1f};
-  options.max_age = options.observation_limit = 100;
+  options.max_age = 100;
+  options.observation_limit = 100;
   options.record_steps = 64;
   return options;
 }
@@ -92,15 +93,16 @@ Outcome step_many_times(const td3::Policy& policy) {
   }
   td3::Runner runner(policy, options);
   runner.swap(policy);
-  test::Floats observation(policy.observation_size()), action(policy.action_size());
-  std::vector<double> doubles(observation.size()), wide_action(action.size());
+  test::Floats observation = test::upright(policy.contract()), action(policy.action_size());
+  std::vector<double> doubles(observation.begin(), observation.end()), wide_action(action.size());
   return watched([&] {
     int good = 0;
     for (int step = 0; step < steps; ++step) {
       observation[0] = step % 100 >= 90 ? std::numeric_limits<float>::quiet_NaN() : 0.5f;
       doubles[0] = step % 100 >= 90 ? 1e39 : 0.5;
       good +=
-          (step % 2 ? runner.step(doubles, wide_action) : runner.step(observation, action)).ok();
+          (step % 2 ? runner.step(doubles, wide_action, 0) : runner.step(observation, action, 0))
+              .ok();
       if (step % 100 == 99) runner.reset();
     }
     return good == steps / 10 * 9 && runner.counters().swaps == 1;
@@ -115,10 +117,10 @@ long page_faults() {
 
 long faults_in_first_steps(const td3::Policy& policy) {
   td3::Runner runner(policy, with_everything());
-  test::Floats observation(policy.observation_size(), 0.1f), action(policy.action_size());
+  test::Floats observation = test::upright(policy.contract(), 0.1f), action(policy.action_size());
   const long before = (page_faults(), page_faults());
   bool ok = true;
-  for (int step = 0; step < 100; ++step) ok &= runner.step(observation, action).ok();
+  for (int step = 0; step < 100; ++step) ok &= runner.step(observation, action, 0).ok();
   const long after = page_faults();
   REQUIRE(ok);
   return after - before;
@@ -148,7 +150,7 @@ TEST_CASE("ten million steps leave memory flat") {
   test::Floats observation(3, 1), action(3);
   const long before = (resident_pages(), resident_pages());
   heap_calls = 0;
-  for (int step = 0; step < 10'000'000; ++step) (void)runner.step(observation, action);
+  for (int step = 0; step < 10'000'000; ++step) (void)runner.step(observation, action, 0);
   const std::size_t calls = heap_calls;
   CHECK(calls == 0);
   CHECK(resident_pages() <= before + 512);  // the kernel may merge pages into a huge one
@@ -173,4 +175,9 @@ TEST_CASE("R3: 100,000 steps, the first included, make no allocation and no syst
     CAPTURE(file);
     CHECK(step_many_times(td3::Policy::load(file)) == clean);
   }
+}
+
+TEST_CASE("each fault of a legged policy makes no allocation and no system call") {
+  td3::Runner runner(test::walker());
+  CHECK(watched([&] { return test::meets_every_legged_fault(runner); }) == clean);
 }

@@ -11,13 +11,18 @@
 
 namespace {
 
-void control(td3::Runner& runner, int step, td3::Span<float> action, bool allocate) noexcept
-    [[clang::nonblocking]] {
+void control(td3::Runner& runner, int step, const test::Floats& good, td3::Span<float> action,
+             bool allocate) noexcept [[clang::nonblocking]] {
   if (allocate) runner.observation()[0] = static_cast<float>(std::string(99, 'x').size());
-  for (float& value : runner.observation()) value = step % 100 >= 90 ? NAN : 0.1f;
+  for (std::size_t i = 0; i < good.size(); ++i)
+    runner.observation()[i] = step % 100 >= 90 ? NAN : good[i];
   (void)runner.step(runner.observation(), action);
   if (step % 100 == 99) (void)runner.reset(action);
   (void)runner.counters();
+}
+
+bool fall(td3::Runner& runner) noexcept [[clang::nonblocking]] {
+  return test::meets_every_legged_fault(runner);
 }
 
 bool run(const td3::Policy& policy, bool allocate) {
@@ -38,9 +43,10 @@ bool run(const td3::Policy& policy, bool allocate) {
   std::thread swapper([&] {
     for (; !done; std::this_thread::sleep_for(std::chrono::microseconds(200))) runner.swap(policy);
   });
+  const test::Floats good = test::upright(policy.contract(), 0.1f);
   test::Floats action(policy.action_size());
   for (int step = 0; step < 1000 || runner.counters().swaps < 20; ++step)
-    control(runner, step, action, allocate);
+    control(runner, step, good, action, allocate);
   done = true;
   swapper.join();
   recorder.close();
@@ -52,7 +58,8 @@ bool run(const td3::Policy& policy, bool allocate) {
 
 int main(int count, char** arguments) {
   const bool allocate = count > 1 && std::strcmp(arguments[1], "--allocate") == 0;
-  bool right = run(test::amplifier(), allocate);
+  td3::Runner walker(test::walker());
+  bool right = run(test::amplifier(), allocate) && fall(walker);
   for (const std::string& file : test::real_policies())
     right &= run(td3::Policy::load(file), allocate);
   return right ? 0 : 1;

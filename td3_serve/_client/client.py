@@ -109,7 +109,7 @@ class Client(Guarded):
         self._remote_half = self._remote
         _clients.add(self)
 
-    def send(self, obs: Any, age: float = 0.0) -> None:
+    def send(self, obs: Any, age: float | None = None) -> None:
         """The first half of `step`, which does not wait. The deadline counts from here."""
         self._begin(obs, age)
 

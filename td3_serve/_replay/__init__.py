@@ -17,6 +17,7 @@ from td3_serve._replay import pace, plot as plotting
 from td3_serve._replay.actions import ActionChecks, ActionComparison
 from td3_serve._replay.columns import element_labels
 from td3_serve._replay.findings import Finding, ranked
+from td3_serve._replay.guard import GuardChecks
 from td3_serve._replay.left_out import describe
 from td3_serve._replay.observations import ObservationChecks
 from td3_serve._replay.player import Player
@@ -96,6 +97,7 @@ def replay(
     good = _known_good(reference, policy) if reference else None
     checks = ObservationChecks(contract, good.observations if good else None)
     play, outputs = Player(policy), ActionChecks(contract, good.largest_actions if good else 0)
+    guard = GuardChecks(policy)
 
     with ExitStack() as stack:
         source = stack.enter_context(open_source(log, contract))
@@ -105,6 +107,7 @@ def replay(
         file = _open_output(table, action_names, stack) if table else None
         for steps in source:
             actions = play(steps)
+            guard.add(steps)
             outputs.add(steps.observations, actions, checks.seen.rows)
             checks.add(steps.observations.astype(np.float64))
             compared = (
@@ -122,7 +125,7 @@ def replay(
 
         reference_source = good.source if good else None
         others = _about_the_controller(source, comparison, action_names, reference_source)
-        others += source.left_out.findings("log")
+        others += [*guard.findings(names), *source.left_out.findings("log")]
         others += good.source.left_out.findings("reference") if good else ()
         findings = ranked([*checks.findings(names), *outputs.findings(), *others])
         if file:

@@ -54,6 +54,11 @@ def _names(env: AnyEnv, attribute: str, size: int) -> list[str] | None:
     return None
 
 
+def _action_kinds(env: AnyEnv) -> list[str] | None:
+    given = _attribute(env, "action_kinds")
+    return None if given is None else [given] if isinstance(given, str) else list(map(str, given))
+
+
 def read_facts(found: Unwrapping) -> EnvFacts:
     env = found.env
     observation_space, action_space = single_spaces(env)
@@ -63,6 +68,7 @@ def read_facts(found: Unwrapping) -> EnvFacts:
         _names(env, "action_names", actions) or _actuator_names(env, actions),
         _period(env),
         tuple(found.remaining),
+        _action_kinds(env),
     )
 
 

@@ -10,6 +10,7 @@ import onnx
 
 from td3_serve import Policy, _backends as backends, _core
 from td3_serve._errors import PolicyError, UsageError
+from td3_serve._guard_summary import guard_summary
 from td3_serve._outputs import Output
 from td3_train import _run_folder as run_folder
 from td3_train._agent import Agent
@@ -97,7 +98,7 @@ def export(
         write_entries(model, read_entries(model))
     data = to_torchscript(model) if kind == ".pt" else model.SerializeToString()
     try:
-        backends.load(data)
+        contract = backends.load(data).core.contract
     except (_core.Error, PolicyError) as error:
         raise PolicyError(f"{output} was not written, since it would not load: {error}") from None
     if kind == ".h":
@@ -108,4 +109,6 @@ def export(
             f"RAM: {header.runner_bytes:,} bytes for each runner, and as much for the self-test"
         )
     out.write(data)
+    for label, text in guard_summary(contract).items():
+        say(f"{label}: {text}")
     return output

@@ -13,6 +13,7 @@ from td3_train._envs.arguments import EnvArguments
 from td3_train._envs.make import short_name
 from td3_train._exporters.contract import ContractDraft, seal
 from td3_train._exporters.graph import GraphBuilder
+from td3_train._exporters.safety import Safety
 from td3_train._spaces import round_inward
 from td3_train._trained import TrainedActor
 
@@ -117,6 +118,7 @@ def actor_policy(
         safe_action=interface.actions.safe(actor.config),
         period=interface.period,
         source=_source(actor, checkpoint),
+        safety=Safety(action_kinds=interface.actions.kinds),
     )
     actions = np.array([exact(row.astype(np.float64)) for row in observations])
     return seal(

@@ -10,10 +10,12 @@ import onnx
 from numpy.typing import NDArray
 
 from td3_serve import _backends as backends, _core
-from td3_serve._errors import PolicyError
+from td3_serve._errors import PolicyError, UsageError
 from td3_serve._observation import Doubles, Floats
 from td3_train._exporters.portable import make_portable
 from td3_train._exporters.privacy import remove_secrets
+from td3_train._exporters.ranges import action_range
+from td3_train._exporters.safety import Safety
 
 # Of the action scale: the least tolerance that a file stores, and the most.
 _LEAST_TOLERANCE = 1e-5
@@ -34,6 +36,7 @@ class ContractDraft:
     period: float | None = None
     extras: Mapping[str, Floats] = field(default_factory=dict)
     source: Mapping[str, str] = field(default_factory=dict)
+    safety: Safety = field(default_factory=Safety)
 
     @classmethod
     def of(cls, contract: _core.Contract) -> "ContractDraft":
@@ -53,6 +56,12 @@ class ContractDraft:
             contract.period,
             contract.extras,
             contract.source,
+            Safety.of(contract),
+        )
+
+    def completed_safety(self, actions: int) -> Safety:
+        return self.safety.completed(
+            self.observation_terms, self.observation_range, self.extras, actions
         )
 
 
@@ -77,12 +86,35 @@ def port_sizes(model: onnx.ModelProto) -> dict[str, int]:
     return {port.name: port.type.tensor_type.shape.dim[-1].dim_value for port in ports}
 
 
-def _entries(draft: ContractDraft, sizes: Mapping[str, int]) -> dict[str, str]:
+def _saturates(model: onnx.ModelProto, bounds: tuple[Floats, Floats], size: int) -> list[int]:
+    """For each action, whether the graph stays within its bounds also without its clips."""
+    low, high = action_range(model, size, with_clips=False)
+    slack = 1e-6 * np.abs(np.nan_to_num([low, high], posinf=0, neginf=0)).max(0)
+    is_inside = (low >= bounds[0] - slack) & (high <= bounds[1] + slack)
+    return [int(each) for each in is_inside & np.isfinite(high - low)]
+
+
+def _safety_entries(draft: ContractDraft, safe: Floats) -> dict[str, str]:
+    safety = draft.completed_safety(len(safe))
+    for i in np.flatnonzero(np.equal(safety.action_kinds or [], "delta") & (safe != 0)):
+        raise UsageError(
+            f"action {i} is a delta, so its safe action must be 0, and its bounds must allow that"
+        )
+    entries = safety.entries()
+    entries |= {f"safe_extras.{key}": _numbers(each) for key, each in safety.safe_extras.items()}
+    for side, ends in zip(("low", "high"), safety.limits or (), strict=False):
+        entries[f"observation_limit_{side}"] = _numbers(ends)
+    return entries
+
+
+def _entries(draft: ContractDraft, model: onnx.ModelProto) -> dict[str, str]:
+    sizes = port_sizes(model)
     seen, bounds = draft.observation_range, draft.action_bounds
     zero = np.zeros(sizes["actions"], np.float32)
     safe = zero if draft.safe_action is None else draft.safe_action
+    safe = np.clip(safe, *bounds) if bounds else safe
     entries = {
-        "format_version": str(_core.format_version),
+        **_safety_entries(draft, safe),
         "observation_size": str(sizes["obs"]),
         "action_size": str(sizes["actions"]),
         "state_size": str(sizes.get("state_in", 0)),
@@ -92,11 +124,13 @@ def _entries(draft: ContractDraft, sizes: Mapping[str, int]) -> dict[str, str]:
         "action_names": _names(draft.action_names),
         "action_low": _numbers(bounds[0]) if bounds else "unbounded",
         "action_high": _numbers(bounds[1]) if bounds else "unbounded",
-        "safe_action": _numbers(np.clip(safe, *bounds) if bounds else safe),
+        "safe_action": _numbers(safe),
         "period": "unknown" if draft.period is None else repr(float(draft.period)),
         **{f"extras.{key}": _numbers(values) for key, values in draft.extras.items()},
         **{f"source.{key}": value for key, value in draft.source.items()},
     }
+    if bounds:
+        entries["action_saturates"] = json.dumps(_saturates(model, bounds, len(safe)))
     if draft.observation_terms:
         entries["observation_terms"] = _names([name for name, _ in draft.observation_terms])
         entries["observation_term_sizes"] = json.dumps([n for _, n in draft.observation_terms])
@@ -165,7 +199,7 @@ def seal(
     if not np.isfinite(actions).all():
         raise PolicyError("the source computes NaN or infinity for ordinary observations")
     make_portable(model)
-    entries = remove_secrets(model, _entries(draft, port_sizes(model)), keep) | {
+    entries = remove_secrets(model, _entries(draft, model), keep) | {
         "td3.check.observations": _numbers(observations[:rows]),
         # Twelve digits: the last bits of a float64 product differ from machine to machine.
         "td3.check.actions": json.dumps([float(f"{a:.12g}") for a in actions[:rows].ravel()]),

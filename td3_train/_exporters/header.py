@@ -11,6 +11,7 @@ import onnx
 from td3_serve import _core
 from td3_serve._errors import UsageError
 from td3_train._exporters.c_plan import Program, Tables, literal
+from td3_train._exporters.header_guard import guard_bytes, guard_tables
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,12 @@ def to_header(model: onnx.ModelProto, prefix: str) -> Header:
     _contract_tables(contract, tables)
     program = Program(plan, tables)
     state_room = max(contract.state_size, 1)  # C has no empty arrays
-    text = Template(files(__package__).joinpath("header.h.in").read_text()).substitute(
+    numbers = guard_tables(contract, tables)
+    header, guard = (
+        files(__package__).joinpath(f"{n}.h.in").read_text() for n in ("header", "guard")
+    )
+    text = Template(header.replace("$guard_code", guard.rstrip())).substitute(
+        numbers,
         PREFIX=prefix.upper(),
         checksum=contract.checksum,
         # Two policies under one prefix then clash, where a common guard would hide the second.
@@ -86,5 +92,5 @@ def to_header(model: onnx.ModelProto, prefix: str) -> Header:
         action=program.action,
         next_state=program.next_state,
     )
-    runner_bytes = 4 * (state_room + contract.action_size + program.work_size + 3)
+    runner_bytes = 4 * (state_room + program.work_size) + guard_bytes(contract, numbers)
     return Header(text.replace("@", prefix), tables.bytes, runner_bytes)

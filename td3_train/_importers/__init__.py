@@ -15,6 +15,7 @@ import onnx
 
 from td3_serve import _backends as backends, _core
 from td3_serve._errors import PolicyError, UsageError
+from td3_serve._guard_summary import guard_summary
 from td3_serve._observation import Doubles
 from td3_serve._outputs import Output
 from td3_train import _run_folder as run_folder
@@ -68,6 +69,12 @@ def _episodes(network: Network, seen: Doubles | None, rows: int) -> Iterator[Dou
     centre, spread = network.typical or (0, 1)
     count = max(rows, min(_SAMPLES, (1 << 20) // size))
     drawn = centre + spread * random.standard_normal((count, size))
+    kinds, start = network.draft.completed_safety(network.action_size).term_kinds, 0
+    for name, length in network.draft.observation_terms:
+        if kinds[name] == "gravity":  # upright, so that a runner takes the check vectors too
+            leaning = [0, 0, -1] + 0.2 * random.uniform(-1, 1, (count, 3))
+            drawn[:, start : start + 3] = leaning / np.linalg.norm(leaning, axis=1, keepdims=True)
+        start += length
     if seen is not None:
         drawn = seen[:: 1 if network.state_size else max(len(seen) // count, 1)][:count]
     yield drawn
@@ -137,6 +144,11 @@ def _from_checkpoint(actor: Actor, given: Given, trials: Trials | None) -> Netwo
 
 
 def _from_graph(source: Network, given: Given, trials: Trials | None) -> Network:
+    if "spec" in source.draft.source and (given.spec.changes_values or given.spec.normalizer):
+        raise UsageError(
+            "this policy has its processing in the graph already, and a spec would apply it twice. "
+            "Import the file that it was made from"
+        )
     source = normalized(source, _normalizer(source, given.options, given.spec))
 
     def build(answered: Options) -> Network:
@@ -215,9 +227,14 @@ def import_policy(file: Path, out: Path, options: Options) -> None:
         f"{f', a state of {contract.state_size}' if contract.state_size else ''}. "
         f"On its check vectors it is within {loaded.core.check_error:.2g} of the source"
     )
+    for label, text in guard_summary(contract).items():
+        say(f"{label}: {text}")
     if not np.isfinite([contract.action_low, contract.action_high]).all():
+        passed = (
+            "any within two turns of the safe action" if contract.is_legged else "any finite one"
+        )
         say(
-            "Its actions are unbounded, so the guard passes any finite one. Bound them with "
+            f"Its actions are unbounded, so the guard passes {passed}. Bound them with "
             "--bounds, a spec's low and high, or the runner's action_low and action_high"
         )
     if loaded.fallback_reason:

@@ -7,6 +7,7 @@ import numpy as np
 from td3_serve._errors import UsageError
 from td3_train._importers.network import Network, bounded, scaled
 from td3_train._importers.spec import Action, Spec, expect_distinct, limits, per_element
+from td3_train._importers.spec_safety import with_safety
 from td3_train._importers.terms import with_terms
 
 
@@ -61,7 +62,7 @@ def processed(network: Network, spec: Spec) -> Network:
         network = bounded(network, limits(action.raw_clip, size, "the action's raw_clip"))
     if spec.observation:
         network = with_terms(network, spec)
-    network = _with_action(network, action)
+    network = with_safety(_with_action(network, action), spec)
     return replace(
         network, draft=replace(network.draft, period=spec.period or network.draft.period)
     )

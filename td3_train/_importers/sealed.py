@@ -40,11 +40,6 @@ def read_sealed(model: onnx.ModelProto, options: Options) -> Network:
         contract = _core.read_sealed_contract(
             entries, _core.canonical_form(model.SerializeToString())
         )
-    if options.spec and "spec" in contract.source:
-        raise UsageError(
-            "this policy has its processing in the graph already, and a spec would apply it twice. "
-            "Import the file that it was made from"
-        )
     has_state = any(port.name == "state_in" for port in model.graph.input)
     state = {"state_in": "state_out"} if has_state else {}
     network, _ = read_graph(model, Options(), is_batched(model), state)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from td3_serve import _core
 from td3_serve._errors import UsageError, did_you_mean
 from td3_serve._observation import Doubles
+from td3_train._config import ActionKind
 from td3_train._importers.network import Bounds
 from td3_train._settings import read_toml
 
@@ -20,13 +21,23 @@ Limits = float | list[float]
 Pairs = list[float] | list[list[float]]
 Name = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=1, le=250)]
+TermKind = Literal[
+    "joint_position",
+    "joint_velocity",
+    "angular_velocity",
+    "linear_velocity",
+    "gravity",
+    "velocity_command",
+    "unknown",
+]
 
 _EXPECTED = {
     **dict.fromkeys(
         ["scale", "safe", "low", "high", "mean", "var", "std"], "a number or a list of numbers"
     ),
-    **dict.fromkeys(["range", "clip", "raw_clip"], "[low, high] or a list of such pairs"),
+    **dict.fromkeys(["range", "clip", "raw_clip", "limit"], "[low, high] or a list of such pairs"),
     "offset": 'a number, a list of numbers, or for a term "action"',
+    "kind": f"one of {', '.join(get_args(ActionKind))}, or a list of those",
     "names": 'a list of names, or for a term "action"',
 }
 
@@ -56,6 +67,9 @@ class Action(_Table):
     high: Limits = np.inf
     safe: Numbers | None = None
     extras: dict[Name, Numbers] = {}
+    kind: ActionKind | list[ActionKind] | None = None
+    safe_time: Annotated[Number, Field(ge=0)] | None = None
+    safe_extras: dict[Name, Numbers] = {}
 
     @property
     def rescales(self) -> bool:
@@ -79,6 +93,10 @@ class Term(_Table):
     range: Pairs | None = None
     source: Literal["previous_action"] | None = None
     history: Length | None = None
+    kind: TermKind | None = None
+    limit: Pairs | None = None
+    max_tilt: Annotated[float, Field(gt=0)] | None = None
+    frozen_after: Annotated[float, Field(gt=0)] | None = None
 
 
 class Statistics(_Table):
@@ -149,7 +167,7 @@ def expect_distinct(names: Sequence[str], what: str) -> None:
 
 def _describe(error: Any, table: dict[str, Any]) -> str:
     path = list(error["loc"])
-    depth = 3 if path[:1] == ["observation"] or path[1:2] == ["extras"] else 2
+    depth = 3 if path[:1] == ["observation"] or path[1:2] in (["extras"], ["safe_extras"]) else 2
     key = path[:depth][-1] if path else ""
     if path[:1] == ["observation"] and len(path) > 1:
         term = next(terms for name, terms in table.items() if name.lower() == "observation")[

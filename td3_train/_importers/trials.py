@@ -18,7 +18,7 @@ from td3_train._episodes import run_episodes
 from td3_train._errors import TrainingError
 from td3_train._importers.network import Bounds, Controller, Network, open_ended
 from td3_train._reporter import say
-from td3_train._spaces import Actions, Observations
+from td3_train._spaces import Actions, Observations, checked_kinds
 
 Choice = TypeVar("Choice")
 
@@ -129,6 +129,9 @@ class Trials:
                 np.where(np.isfinite(given).any(0), given[i], side)
                 for i, side in enumerate((low, high))
             )
+        if facts.action_kinds and set(draft.safety.action_kinds or ["unknown"]) == {"unknown"}:
+            kinds = checked_kinds(facts.action_kinds, network.action_size)
+            draft = replace(draft, safety=replace(draft.safety, action_kinds=kinds))
         draft = replace(
             draft,
             observation_names=draft.observation_names

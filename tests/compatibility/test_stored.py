@@ -102,7 +102,7 @@ def test_the_recording():
 def test_a_newer_policy_is_refused_as_such_whatever_else_has_changed(tmp_path):
     model = onnx.load(FILES / "policy.onnx")
     model.graph.node[0].op_type = "NotInventedYet"
-    onnx.helper.set_model_props(model, {"td3.format_version": "2", "td3.sizes": "{}"})
+    onnx.helper.set_model_props(model, {"td3.format_version": "3", "td3.sizes": "{}"})
     onnx.save(model, tmp_path / "new.onnx")
     with pytest.raises(PolicyError, match=r"newer.*Upgrade"):
         Policy(tmp_path / "new.onnx")

@@ -65,7 +65,7 @@ void control(const td3::Policy& policy, float expected) {
   runner.observation("cos")[0] = 1;
   runner.observation("sin")[0] = 0;
   const td3::Span<float> observation = runner.observation();
-  td3::Status status = runner.step(observation, {action.data(), action.size()});
+  td3::Status status = runner.step(observation, {action.data(), action.size()}, 0);
   EXPECT(status.ok() && std::abs(action[0] - expected) < 1e-5f);
   EXPECT(status.warnings == td3::Warning::observation_out_of_range && status.element >= 0);
   EXPECT(!(status.warnings & (td3::action_clipped | td3::change_limited)));

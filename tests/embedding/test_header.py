@@ -1,6 +1,5 @@
 """`td3 export -o policy.h`, compiled and run."""
 
-import ctypes
 import re
 import shutil
 import subprocess
@@ -9,51 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from every_step import every_function
-from graphs import episode, imported, nodes_of, normal, onnx_model, saved
+from graphs import episode, imported, nodes_of, normal, onnx_model, saved, upright
+from headers import STRICT, Compiled
 from programs import output_of, td3
 from real_policies import import_real
 
 from td3_serve import Fault, Policy, Runner, _core
 from td3_serve._errors import UsageError
 from td3_train import export, train
-
-STRICT = [
-    "-Wall",
-    "-Wextra",
-    "-Wconversion",
-    "-Wdouble-promotion",
-    "-Wshadow",
-    "-Werror",
-    "-pedantic",
-]
-WRAPPER = """#include "policy.h"
-static policy_runner runner;
-int self_test(void) { return policy_self_test(); }
-void reset(void) { policy_reset(&runner); }
-int step(const float *observation, float *action) {
-  return policy_step(&runner, observation, action);
-}
-int step_sized(const float *observation, int observations, float *action, int actions) {
-  return policy_step_sized(&runner, observation, (size_t)observations, action, (size_t)actions);
-}
-long runner_size(void) { return sizeof runner; }
-"""
-
-
-class Compiled:
-    def __init__(self, policy, folder, *flags, edit=str, compiler="cc"):
-        self.size = policy.contract.action_size
-        header = export(policy.path, folder / "policy.h")
-        header.write_text(edit(header.read_text()))
-        (folder / "wrapper.c").write_text(WRAPPER)
-        output_of(compiler, "-std=c99", *STRICT, *flags, "-c", "-fPIC", "wrapper.c", cwd=folder)
-        output_of("cc", "-shared", "wrapper.o", "-lm", "-o", "policy.so", cwd=folder)
-        self.library = ctypes.CDLL(str(folder / "policy.so"))
-
-    def step(self, observation):
-        observation, action = np.float32(observation), np.empty(self.size, np.float32)
-        self.fault = self.library.step(observation.ctypes, action.ctypes)
-        return action
 
 
 @pytest.mark.filterwarnings("ignore:.*mjlab")
@@ -71,6 +33,7 @@ class Compiled:
 def test_real_policies_pass_their_self_test_and_agree_with_the_runner(policies, tmp_path, name):
     policy = Policy(import_real(policies / f"{name}.onnx", tmp_path / "p.onnx"))
     compiled, rows = Compiled(policy, tmp_path), normal(10, policy.contract.observation_size) / 4
+    upright(policy.contract, rows)
     assert compiled.library.self_test() == 0
     error = np.abs([compiled.step(row) for row in rows] - episode(policy, rows))
     assert (error <= policy.contract.tolerance).all()

@@ -146,6 +146,7 @@ def test_mjlab_metadata_becomes_a_spec_without_which_the_import_stops(policies, 
 
     spec, pose = tmp_path / "raw.spec.toml", np.float32(metadata["default_joint_pos"].split(","))
     frame = normal(49) * 0.1
+    frame[3:6] = 0, 0, -1
     processed = np.r_[frame[:6], frame[6:26] - pose, frame[26:46], np.zeros(20), frame[46:]]
     for file in (source, raw.path):
         with warnings.catch_warnings():

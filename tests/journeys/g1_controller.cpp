@@ -37,7 +37,7 @@ int main(int, char** arguments) {
     for (std::size_t i = 0; i < joints.size(); ++i) {
       observation.push_back(0.9f * std::cos(3 * time + float(i)));
     }
-    if (!runner.step(observation, targets).ok()) return 1;
+    (void)runner.step(observation, targets);  // whatever the status, the targets are to be sent
   }
   recorder.close();
 }

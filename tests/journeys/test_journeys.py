@@ -13,7 +13,7 @@ from graphs import plain_actions
 from programs import TD3, output_of
 from servers import PATIENCE, TCP, Process
 
-from td3_serve import Client, Policy, read_recording
+from td3_serve import Client, Fault, Policy, read_recording
 
 
 def test_a_researcher_compares_presets_and_serves_the_better(tmp_path, monkeypatch):
@@ -56,9 +56,14 @@ def test_a_controls_engineer_finds_the_joint_in_degrees(policies, controller, tm
         log = tmp_path / f"{joint_in_degrees}.td3rec"
         output_of(controller, policy, log, joint_in_degrees)
         recording = read_recording(log)
-        assert (len(recording), recording["evaluated"].sum()) == (2000, 200)
+        assert len(recording) == 2000
+        faults = {Fault(each) for each in recording["fault"]} - {Fault.none}
         report = json.loads(output_of(TD3, "replay", policy, log, "--json"))
-        return [(each["element"], each["kind"]) for each in report["findings"]]
+        return faults, [(each["element"], each["kind"]) for each in report["findings"]]
 
-    assert findings("none") == []
-    assert findings("right_knee")[0] == ("joint_pos.right_knee", "unit")
+    assert findings("none") == (set(), [])
+    faults, found = findings("right_knee")
+    assert (faults, found[0]) == (
+        {Fault.observation_beyond_limit},
+        ("joint_pos.right_knee", "unit"),
+    )

@@ -72,7 +72,7 @@ def test_terms_are_written_in_place(policy):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"max_change": {"hip": 1}}, "lacks 'knee', 'toe'"),
+        ({"max_change": {"hip": -1}}, "max_change"),
         ({"max_change": {"hipp": 1}}, "Did you mean 'hip'"),
         ({"max_change": []}, "empty"),
         ({"action_names": []}, "empty"),

@@ -77,7 +77,7 @@ def test_age_and_magnitude_limits(make):
     runner = make(fallback="hold", max_age=0.01, observation_limit=5)
     runner.step(GOOD, age=0.02)
     assert runner.status.fault == Fault.stale_observation
-    runner.step([0, -6])
+    runner.step([0, -6], age=0)
     assert (runner.status.fault, runner.status.element) == (Fault.observation_beyond_limit, 1)
 
 

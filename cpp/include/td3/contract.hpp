@@ -12,15 +12,46 @@
 namespace td3 {
 
 /// The newest policy format that this build reads.
-inline constexpr int format_version = 1;
+inline constexpr int format_version = 2;
 
 using Metadata = std::map<std::string, std::string>;
+
+/// Numbers that a controller needs, by their names, with one for each action.
+using Extras = std::map<std::string, std::vector<float>>;
+
+/// In SI units and the base's frame. Gravity has the length 1, and is (0, 0, -1) when upright.
+enum class TermKind : std::uint8_t {
+  unknown,
+  joint_position,
+  joint_velocity,
+  angular_velocity,
+  linear_velocity,
+  gravity,
+  velocity_command,
+};
+
+/// A `delta` is a change to apply once. A `gripper` keeps its last value on any fault.
+enum class ActionKind : std::uint8_t {
+  unknown,
+  joint_position,
+  joint_velocity,
+  joint_torque,
+  delta,
+  gripper
+};
+
+/// The enumerator's name, in static storage.
+const char* to_string(TermKind kind) noexcept;
+const char* to_string(ActionKind kind) noexcept;
 
 /// A named run of observation elements, such as one key of a Dict observation.
 struct Term {
   std::string name;
   std::size_t offset = 0;
   std::size_t size = 0;
+  TermKind kind = TermKind::unknown;
+  /// What the file states, in radians and seconds. Infinity turns a default off.
+  std::optional<double> max_tilt = std::nullopt, frozen_after = std::nullopt;
 };
 
 /// What a policy file says about its inputs and outputs. An empty list means unknown.
@@ -38,8 +69,21 @@ struct Contract {
   /// Infinite where the action is unbounded.
   std::vector<float> action_low, action_high;
   std::vector<float> safe_action;
-  /// Numbers that the controller needs, one per action, such as "stiffness".
-  std::map<std::string, std::vector<float>> extras;
+  /// Such as "stiffness". A controller takes the runner's instead, which a latch changes.
+  Extras extras;
+
+  /// One for each action.
+  std::vector<ActionKind> action_kinds;
+  /// For each action: whether a tanh reaches its bounds, so that being there is no clip.
+  std::vector<bool> action_saturates;
+  /// An observation outside them is a fault. Infinite where the file states none.
+  std::vector<float> observation_limit_low, observation_limit_high;
+  /// What the file states for a latch.
+  std::optional<double> safe_time;
+  Extras safe_extras;
+
+  /// Whether it has a gravity term, and joint positions for all its actions but grippers.
+  bool is_legged() const noexcept;
 
   /// Seconds between two steps.
   std::optional<double> period;

@@ -2,6 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <initializer_list>
+#include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,17 +25,40 @@ class Exchange;
 }
 }  // namespace detail
 
-/// A list of numbers has one for each action, in the caller's order, or one for all. An empty list
-/// leaves the option off.
+/// The age of an observation for which none was given. With `max_age`, that is a fault.
+inline constexpr double no_age = std::numeric_limits<double>::lowest();
+
+/// A magnitude for all observations, or one for each. Among those, NaN leaves the default.
+struct ObservationLimit : std::vector<float> {
+  ObservationLimit() = default;
+  ObservationLimit(float for_all) : vector{for_all} {}
+  ObservationLimit(std::initializer_list<float> for_each) : vector(for_each) {}
+  ObservationLimit(std::vector<float> for_each) : vector(std::move(for_each)) {}
+};
+
+/// Seconds, for some terms by their names, or as one number.
+struct TermTimes {
+  TermTimes() = default;
+  TermTimes(double for_all) : all(for_all) {}
+  TermTimes(std::initializer_list<std::pair<const std::string, double>> named) : by_term(named) {}
+
+  std::optional<double> all;
+  std::map<std::string, double> by_term;
+};
+
+/// A list of numbers has one for each action, in the caller's order, or one for all. What is empty
+/// leaves the default.
 struct RunnerOptions {
-  /// Faults in a row that repeat the last good action. One more latches the safe action.
-  std::uint32_t hold_steps = 3;
+  /// Faulty calls in a row that repeat the last good action. One more latches the safe action.
+  /// By default, as many as three of the policy's periods have.
+  std::optional<std::uint32_t> hold_steps;
   /// Replaces the contract's safe action. It must lie within the bounds.
   std::vector<float> safe_action;
-  /// An observation older than this many seconds is a fault, and so is one that far in the future.
+  /// An observation older than this many seconds is a fault, and so is one that far in the future,
+  /// or one without an age.
   std::optional<double> max_age;
-  /// An observation element of greater magnitude is a fault.
-  std::optional<float> observation_limit;
+  /// An observation element of greater magnitude is a fault. It replaces a legged policy's default.
+  ObservationLimit observation_limit;
 
   /// Bounds that apply together with the contract's.
   std::vector<float> action_low, action_high;
@@ -50,6 +76,19 @@ struct RunnerOptions {
   std::size_t record_steps = 0;
   /// Room in each record for the memory of a policy that is swapped in, if that has more.
   std::size_t record_state_size = 0;
+
+  /// Seconds from the last action to the safe one, at a latch.
+  std::optional<double> safe_time;
+  /// What a latch makes of these extras. An empty list keeps one as it is.
+  Extras safe_extras;
+  /// Radians between the gravity term and straight down. More latches at once. Infinity is off.
+  std::optional<double> max_tilt;
+  /// A term that keeps the same bits for this long is a fault. One number is for the terms that are
+  /// watched by default, and for the observation as a whole. Infinity is off.
+  TermTimes frozen_after;
+  /// Whether memory that a wild sample has thrown, or that keeps growing, is a fault. So is a
+  /// legged policy's unbounded target, two turns from the safe action.
+  bool runaway_check = true;
 };
 
 /// Since the runner was made.
@@ -80,22 +119,22 @@ class Runner {
   /// Real-time: no allocation, lock, system call or exception. Whatever the status, `action` is
   /// finite and within bounds afterwards, unless its own size is wrong: then it is left untouched.
   [[nodiscard]] Status step(Span<const float> observation, Span<float> action,
-                            double age_seconds = 0.0) noexcept;
+                            double age_seconds = no_age) noexcept;
   /// The same for doubles, which are rounded to float. One beyond float's range counts as infinite,
   /// and so is a fault. As templates, these leave a call that fits both types to the one above.
   template <class = void>
   [[nodiscard]] Status step(Span<const double> observation, Span<float> action,
-                            double age_seconds = 0.0) noexcept {
+                            double age_seconds = no_age) noexcept {
     return step(narrowed_observation(observation), action, age_seconds);
   }
   template <class = void>
   [[nodiscard]] Status step(Span<const double> observation, Span<double> action,
-                            double age_seconds = 0.0) noexcept {
+                            double age_seconds = no_age) noexcept {
     return step_doubles(observation, action, age_seconds);
   }
 
   /// Real-time. Clears the policy's memory, the held action and the latch. The change limit and the
-  /// blend then start from the safe action.
+  /// blend then start from the observed joint positions, or else from the safe action.
   void reset() noexcept;
   /// The same, starting from the robot's present pose. Returns false, and changes nothing, unless
   /// that is one finite number for each action.
@@ -105,9 +144,12 @@ class Runner {
     return reset(narrowed_pose(pose));
   }
 
+  /// Any thread or signal handler, real-time. The next step latches, with the fault `tripped`.
+  void trip() noexcept;
+
   /// Any thread, and not real-time. `policy` takes over before the next step, with empty memory.
-  /// Throws td3::Error, and leaves the old one running, unless its names, sizes and period are the
-  /// same and it fits the options.
+  /// Throws td3::Error, and leaves the old one running, unless its names, sizes, kinds and period
+  /// are the same and it fits the options.
   void swap(const Policy& policy);
 
   /// Any thread, real-time. Each number is read on its own, while steps may go on.
@@ -120,9 +162,12 @@ class Runner {
   Span<float> observation() noexcept;
   /// For set-up. The part of that buffer that holds a term or an element. Throws td3::Error.
   Span<float> observation(std::string_view name);
-  /// For set-up. One of the contract's extras, in the caller's order. It stays in place, and has
-  /// the new policy's numbers after a swap. Throws td3::Error.
+  /// For set-up. One of the contract's extras, in the caller's order. It stays in place, and a
+  /// latch, a reset or a swap changes it: send it to the motors with each action. Throws
+  /// td3::Error.
   Span<const float> extra(std::string_view name) const;
+  /// In the caller's order. It stays in place, and has the new policy's numbers after a swap.
+  Span<const float> safe_action() const noexcept;
 
   /// In the caller's order; empty if the policy has none. Any thread.
   const std::vector<std::string>& observation_names() const noexcept;

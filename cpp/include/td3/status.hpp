@@ -15,6 +15,10 @@ enum class Fault : std::uint8_t {
   wrong_size = 6,
   missed_deadline = 7,
   backend_failed = 8,
+  tilted = 9,
+  tripped = 10,
+  frozen_observation = 11,
+  runaway = 12,
 };
 
 /// Bits of Status::warnings. A warning leaves ok() true.

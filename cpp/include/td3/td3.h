@@ -28,7 +28,11 @@ enum {
   TD3_FAULT_OBSERVATION_BEYOND_LIMIT = 5,
   TD3_FAULT_WRONG_SIZE = 6,
   TD3_FAULT_MISSED_DEADLINE = 7,
-  TD3_FAULT_BACKEND_FAILED = 8
+  TD3_FAULT_BACKEND_FAILED = 8,
+  TD3_FAULT_TILTED = 9,
+  TD3_FAULT_TRIPPED = 10,
+  TD3_FAULT_FROZEN_OBSERVATION = 11,
+  TD3_FAULT_RUNAWAY = 12
 };
 
 enum {
@@ -54,20 +58,41 @@ typedef struct td3_names {
   size_t size;
 } td3_names;
 
-/* Start from TD3_RUNNER_OPTIONS_INIT. A zero, or an empty list, leaves an option off. */
+typedef struct td3_named_floats {
+  const char* name;
+  td3_floats values;
+} td3_named_floats;
+
+typedef struct td3_table {
+  const td3_named_floats* data;
+  size_t size;
+} td3_table;
+
+/* For hold_steps: as many calls as three of the policy's periods have. */
+#define TD3_THREE_PERIODS 0xFFFFFFFEu
+
+/* Start from TD3_RUNNER_OPTIONS_INIT. Except in hold_steps, a zero or an empty list leaves the
+ * default. INFINITY turns max_tilt, frozen_after and observation_limit off. */
 typedef struct td3_runner_options {
-  size_t size; /* of this struct in the caller's build: options that it lacks are off */
+  size_t size; /* of this struct in the caller's build: options that it lacks have their defaults */
   uint32_t hold_steps;
   float observation_limit;
   double max_age, blend_time, control_period;
   td3_floats safe_action, action_low, action_high, max_change;
   td3_names observation_names, action_names;
   size_t record_steps, record_state_size;
+  double safe_time; /* for none, give less than one step */
+  double max_tilt, frozen_after;
+  td3_floats observation_limits; /* one for each element, in place of observation_limit */
+  td3_table safe_extras;
+  td3_table frozen_terms; /* frozen_after by a term's name, with one number each */
+  uint64_t no_runaway_check;
 } td3_runner_options;
 
 /* clang-format off */
 #define TD3_RUNNER_OPTIONS_INIT \
-  {sizeof(td3_runner_options), 3, 0, 0, 0, 0, {0, 0}, {0, 0}, {0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, 0}
+  {sizeof(td3_runner_options), TD3_THREE_PERIODS, 0, 0, 0, 0, {0, 0}, {0, 0}, {0, 0}, {0, 0}, \
+   {0, 0}, {0, 0}, 0, 0, 0, 0, 0, {0, 0}, {0, 0}, {0, 0}, 0}
 /* clang-format on */
 
 typedef struct td3_counters {
@@ -122,12 +147,16 @@ td3_status td3_runner_step_doubles(td3_runner* runner, const double* observation
                                    double age_seconds);
 /* Real-time, so it leaves no message. `pose` may be NULL. Returns -1 if it does not fit. */
 int td3_runner_reset(td3_runner* runner, const float* pose, size_t size);
+/* Real-time, from any thread or signal handler. */
+void td3_runner_trip(td3_runner* runner);
 td3_counters td3_runner_counters(const td3_runner* runner);
 int td3_runner_swap(td3_runner* runner, const td3_policy* policy);
 int td3_runner_dump(const td3_runner* runner, const char* path);
 /* The runner's own observation buffer: all of it for a NULL `name`. `size` may be NULL. */
 float* td3_runner_observation(td3_runner* runner, const char* name, size_t* size);
+/* These stay in place. A latch changes the extras, so send them to the motors with each action. */
 const float* td3_runner_extra(const td3_runner* runner, const char* name);
+const float* td3_runner_safe_action(const td3_runner* runner);
 
 td3_recorder* td3_recorder_start(const td3_runner* runner, const char* path);
 uint64_t td3_recorder_written(const td3_recorder* recorder);

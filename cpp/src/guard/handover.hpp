@@ -5,7 +5,7 @@
 #include <list>
 #include <mutex>
 
-#include "guard/setup.hpp"
+#include "guard/seat.hpp"
 
 namespace td3::detail {
 
@@ -18,6 +18,7 @@ class Handover {
     std::list<Seat> fresh, unused;  // both are made and freed outside the lock
     fresh.emplace_back(policy, interface);
     const std::lock_guard lock(mutex_);
+    if (!seats_.empty()) expect_same_kinds(seats_.back(), fresh.back(), interface);
     fresh.back().number = ++offers_;
     const Seat* const passed_over = waiting_.exchange(&fresh.back(), std::memory_order_acq_rel);
     seats_.splice(seats_.end(), fresh);

@@ -8,7 +8,9 @@
 #include <utility>
 
 #include "floats.hpp"
+#include "guard/failures.hpp"
 #include "guard/handover.hpp"
+#include "guard/motion.hpp"
 #include "recording/file.hpp"
 #include "runtime/float_mode.hpp"
 #include "text.hpp"
@@ -31,20 +33,9 @@ class Counter {
   std::atomic<std::uint64_t> count_{0};
 };
 
-void warn(Status& status, Warning warning, std::size_t element) noexcept {
-  if (status.ok() && status.warnings == 0) status.element = static_cast<std::int32_t>(element);
-  status.warnings |= warning;
-}
-
 std::int32_t callers_element(const Order& order, std::int32_t element) noexcept {
   const auto found = std::find(order.begin(), order.end(), static_cast<std::uint32_t>(element));
   return found == order.end() ? element : static_cast<std::int32_t>(found - order.begin());
-}
-
-/// `from` + `change`, rounded towards `from`, so that no rounding oversteps the limit.
-float moved(float from, float change) noexcept {
-  const float to = from + change;
-  return std::abs(double{to} - from) > std::abs(change) ? std::nextafter(to, from) : to;
 }
 
 /// `to`, filled from `from`; or nothing, which the guard takes for a wrong size.
@@ -59,161 +50,169 @@ Span<const float> narrowed(Span<const double> from, std::vector<float>& to) noex
   return to;
 }
 
+Seat* first_seat(Handover& handover, const Policy& policy, const Interface& interface) {
+  handover.offer(policy, interface);
+  return handover.take();
+}
+
 }  // namespace
 
 struct Runner::Data {
   Data(const Policy& policy, const RunnerOptions& given)
       : interface(policy.contract(), given),
+        seat(first_seat(handover, policy, interface)),
+        motion(interface, seat->rules),
+        failures(interface),
         buffer(policy.observation_size(), NAN),
         proposed(policy.action_size()),
         clipped(policy.action_size()),
-        output(policy.action_size()),
-        blend_from(policy.action_size()),
         float_observation(policy.observation_size()),
         float_action(policy.action_size()) {
-    handover.offer(policy, interface);
-    seat = handover.take();
-    extras = seat->extras;
     if (options.record_steps) ring = std::make_shared<Ring>(interface, policy.contract().checksum);
   }
 
   Status step(Span<const float> observation, Span<float> action, double age) noexcept {
     take_over();
     const FloatMode mode(seat->evaluator.policy().is_real_time());
-    const bool due = steps_until_due == 0 || status.latched;
-    steps_until_due -= steps_until_due > 0;
-    bool evaluated = false;
+    const bool due = calls_until_due == 0 || status.latched;
+    calls_until_due -= calls_until_due > 0;
+    const bool deliverable = action.size() == interface.action_size && action.data();
     if (status.latched) {
       status.warnings = 0;
     } else {
-      status = screen(observation, action, age, due);
-      if (status.ok() && due) evaluated = evaluate(observation.data());
-      if (status.ok() && !due) status = last_evaluation;
-      faults_in_a_row = status.ok() ? 0 : faults_in_a_row + 1;
-      status.latched = faults_in_a_row > options.hold_steps && options.hold_steps != never_latch;
-      counted.latches.add(status.latched);
+      decide(observation, deliverable, age, due);
     }
     // A held action, and one that the caller cannot be given, stays where it is.
-    const bool deliverable = action.size() == output.size() && action.data();
-    if (status.ok()) move_to(blended());
-    if (status.latched && deliverable) move_to(seat->safe.data());
-    if (ring) record(observation, age, due, evaluated);  // first: the two buffers may overlap
-    if (deliverable) copy_floats(action.data(), output.data(), output.size());
+    const bool evaluated = status.ok() && due;
+    if (status.ok()) motion.follow(target, observation.data(), status);
+    if (status.latched && deliverable) motion.settle(status);
+    const float* const output = motion.action(evaluated, status.ok());
+    if (ring) record(observation, output, age, due, evaluated);  // first: the buffers may overlap
+    if (deliverable) copy_floats(action.data(), output, action.size());
 
     if (evaluated) seat->state.swap(seat->next_state);
     count(evaluated);
     return status;
   }
 
-  Status screen(Span<const float> observation, Span<float> action, double age,
-                bool due) const noexcept {
-    if (observation.size() != buffer.size() || action.size() != output.size() ||
-        !observation.data() || !action.data()) {
-      return {Fault::wrong_size};
-    }
+  /// Sets the status, and if the policy is due and gives an action, the target.
+  void decide(Span<const float> observation, bool deliverable, double age, bool due) noexcept {
+    bool cannot_hold = false;
+    status = deliverable ? screen(observation, age, due) : Status{Fault::wrong_size};
+    if (status.ok() && seat->sensors.is_needed()) status = seat->sensors.follow(observation.data());
+    if (status.ok() && !due) status = last_evaluation;
+    if (status.ok() && due && !is_tripped()) cannot_hold = evaluate(observation.data());
+    if (is_tripped()) status = {Fault::tripped};  // also one that came during the evaluation
+    cannot_hold |= status.fault == Fault::tripped || status.fault == Fault::tilted;
+    if (failures.add(!status.ok()) || cannot_hold) latch();
+  }
+
+  bool is_tripped() const noexcept { return tripped.load(std::memory_order_relaxed); }
+
+  void latch() noexcept {
+    status.latched = true;
+    motion.latch();
+    counted.latches.add();
+  }
+
+  /// What needs no history. If the policy is due, its evaluator looks for NaN.
+  Status screen(Span<const float> observation, double age, bool due) const noexcept {
+    if (observation.size() != buffer.size() || !observation.data()) return {Fault::wrong_size};
     if (options.max_age && !(std::abs(age) <= *options.max_age)) return {Fault::stale_observation};
-    if (!due || options.observation_limit) {  // otherwise the evaluator looks
-      const std::int32_t bad = first_non_finite(observation.data(), observation.size());
-      if (bad >= 0) return {Fault::non_finite_observation, false, 0, bad};
-    }
-    for (std::size_t i = 0; options.observation_limit && i < observation.size(); ++i) {
-      if (std::abs(observation[i]) > *options.observation_limit) {
-        return {Fault::observation_beyond_limit, false, 0, static_cast<std::int32_t>(i)};
-      }
-    }
-    return {};
+    const std::int32_t joint = motion.wild_pose(observation.data());
+    if (due && joint < 0 && !seat->sensors.is_needed()) return {};
+    const Status seen = seat->sensors.look(observation.data(), observation.size());
+    return seen.ok() && joint >= 0 ? Status{Fault::observation_beyond_limit, false, 0, joint}
+                                   : seen;
   }
 
   const float* in_policys_order(const float* observation) noexcept {
-    const Order& order = seat->observation_order;
+    const Order& order = seat->rules.observation_order;
     for (std::size_t i = 0; i < order.size(); ++i) seat->observation[order[i]] = observation[i];
     return order.empty() ? observation : seat->observation.data();
   }
 
-  /// Sets the status, and on success the target.
-  bool evaluate(const float* observation) noexcept {
-    const Order &observations = seat->observation_order, &actions = seat->action_order;
-    status = seat->evaluator.propose(in_policys_order(observation), seat->state.data(),
-                                     seat->action.data(), seat->next_state.data());
+  /// Sets the status, and on success the target. True if the memory is lost for good.
+  bool evaluate(const float* given) noexcept {
+    const Rules& rules = seat->rules;
+    const Order &observations = rules.observation_order, &actions = rules.action_order;
+    const float* const observation = in_policys_order(given);
+    status = seat->evaluator.propose(observation, seat->state.data(), seat->action.data(),
+                                     seat->next_state.data());
+    if (status.ok() && !rules.target_low.empty() &&
+        !all_within(seat->action.data(), rules.target_low.data(), rules.target_high.data(),
+                    seat->action.size())) {
+      status = {Fault::runaway};
+    }
+    const bool diverged = status.ok() && seat->runaway && look_for_runaway(observation);
     if (status.element >= 0 && status.fault != Fault::non_finite_state) {
-      const bool of_action =
-          status.fault == Fault::non_finite_action || (status.warnings & action_clipped);
+      const bool of_action = status.fault == Fault::non_finite_action ||
+                             (status.ok() && (status.warnings & action_clipped));
       status.element = callers_element(of_action ? actions : observations, status.element);
     }
-    if (!status.ok()) return false;
+    if (!status.ok()) return diverged;
     if (actions.empty()) proposed.swap(seat->action);
     for (std::size_t i = 0; i < actions.size(); ++i) proposed[i] = seat->action[actions[i]];
     target = proposed.data();
     if ((status.warnings & action_clipped) || interface.has_bounds) {
       for (std::size_t i = 0; i < clipped.size(); ++i) {
-        clipped[i] = bounded(proposed[i], i);
+        clipped[i] = std::clamp(proposed[i], rules.low[i], rules.high[i]);
         if (clipped[i] != proposed[i]) warn(status, action_clipped, i);
       }
       target = clipped.data();
     }
     last_evaluation = status;
-    steps_until_due = interface.ratio - 1;
-    return true;
+    calls_until_due = interface.ratio - 1;
+    return false;
   }
 
-  float bounded(float value, std::size_t i) const noexcept {
-    return value < seat->low[i] ? seat->low[i] : value > seat->high[i] ? seat->high[i] : value;
-  }
-
-  const float* blended() noexcept {
-    if (blend_step + 1 >= interface.blend_steps) return target;
-    const double share = static_cast<double>(++blend_step) / interface.blend_steps;
-    for (std::size_t i = 0; i < output.size(); ++i) {
-      seat->action[i] = bounded(
-          static_cast<float>(blend_from[i] + share * (double{target[i]} - blend_from[i])), i);
+  /// Sets the fault, if there is one. True if the memory has diverged.
+  bool look_for_runaway(const float* observation) noexcept {
+    using Verdict = RunawayCheck::Verdict;
+    const Verdict verdict =
+        seat->runaway->judge(observation, seat->action.data(), status.warnings & action_clipped,
+                             seat->state, seat->next_state);
+    if (verdict == Verdict::suspect) motion.remember();
+    if (verdict == Verdict::diverged) status = {Fault::runaway};
+    if (verdict == Verdict::undone) {
+      status = {Fault::runaway, false, 0, seat->runaway->element()};
+      motion.go_back(status);
     }
-    return seat->action.data();
-  }
-
-  void move_to(const float* wanted) noexcept {
-    if (options.max_change.empty()) return copy_floats(output.data(), wanted, output.size());
-    for (std::size_t i = 0; i < output.size(); ++i) {
-      const double change = double{wanted[i]} - output[i];
-      if (std::abs(change) <= options.max_change[i]) {
-        output[i] = wanted[i];
-      } else {
-        output[i] = moved(output[i], change > 0 ? options.max_change[i] : -options.max_change[i]);
-        warn(status, change_limited, i);
-      }
-    }
+    return verdict == Verdict::diverged;
   }
 
   void take_over() noexcept {
     Seat* const next = handover.take();
     if (!next) return;
     seat = next;
-    std::copy(seat->extras.begin(), seat->extras.end(), extras.begin());
-    start_from(output.data());
+    motion.take_over(seat->rules);
+    if (!motion.has_deltas()) calls_until_due = 0;  // a period has room for one change
     events |= Record::swapped;
     counted.swaps.add();
   }
 
-  void start_from(const float* pose) noexcept {
-    for (std::size_t i = 0; i < output.size(); ++i) blend_from[i] = output[i] = bounded(pose[i], i);
-    blend_step = steps_until_due = 0;
-  }
-
   void reset(const float* pose) noexcept {
     take_over();
+    // A trip that no step has seen still leaves the extras safe.
+    if (tripped.exchange(false, std::memory_order_relaxed) && !status.latched) latch();
     std::fill(seat->state.begin(), seat->state.end(), 0.0f);
-    start_from(pose ? pose : seat->safe.data());
-    faults_in_a_row = 0;
+    seat->sensors.reset();
+    if (seat->runaway) seat->runaway->reset();
+    motion.reset(pose);
+    failures.reset();
+    calls_until_due = 0;
     status = {};
     events |= Record::reset;
     counted.resets.add();
   }
 
-  void record(Span<const float> observation, double age, bool due, bool evaluated) noexcept {
+  void record(Span<const float> observation, const float* output, double age, bool due,
+              bool evaluated) noexcept {
     const unsigned flags = std::exchange(events, 0) | (status.latched ? Record::latched : 0u) |
                            (due ? Record::due : 0u) | (evaluated ? Record::evaluated : 0u);
-    ring->add({seat->evaluator.policy().contract().checksum, age, status, flags,
+    ring->add({seat->evaluator.policy().contract().checksum, age == no_age ? 0 : age, status, flags,
                observation.size() == buffer.size() ? observation.data() : nullptr, seat->state,
-               evaluated ? proposed.data() : nullptr, output.data()});
+               evaluated ? proposed.data() : nullptr, output});
   }
 
   void count(bool evaluated) noexcept {
@@ -234,28 +233,30 @@ struct Runner::Data {
       counter->clear();
     }
     if (ring) ring->clear();
+    seat->sensors.forget();
+    motion.restart();
   }
 
   const Interface interface;
   const RunnerOptions& options = interface.options;
   Handover handover;
   Seat* seat;
+  Motion motion;
+  Failures failures;
   std::shared_ptr<Ring> ring;
+  std::atomic<bool> tripped{false};
 
   // All in the caller's order.
-  std::vector<float> buffer, extras;
+  std::vector<float> buffer;
   /// The policy's last action as it gave it, and within the bounds.
   std::vector<float> proposed, clipped;
   /// Whichever of the two is to be used.
   const float* target = clipped.data();
-  /// What the caller got last; before any step, the pose.
-  std::vector<float> output, blend_from;
   /// For a caller that has doubles.
   std::vector<float> float_observation, float_action;
 
   Status status, last_evaluation;
-  std::uint64_t faults_in_a_row = 0;
-  std::uint32_t steps_until_due = 0, blend_step = 0;
+  std::uint32_t calls_until_due = 0;
   /// Flags for the next record.
   unsigned events = 0;
   struct {
@@ -266,11 +267,15 @@ struct Runner::Data {
 Runner::Runner(const Policy& policy, const RunnerOptions& options)
     : data_(std::make_unique<Data>(policy, options)) {
   reset();
-  // A rehearsal of a good step and a bad one, so that the first real ones meet no page fault.
+  // A rehearsal of a good step, a bad one and a latch, so that the first real ones meet no page
+  // fault.
   if (policy.is_real_time()) {
     std::vector<float> zeros(policy.observation_size()), action(policy.action_size());
     std::vector<double> wide_zeros(zeros.size()), wide_action(action.size());
-    (void)step(wide_zeros, wide_action);
+    for (const TiltRule& rule : data_->seat->rules.tilts) wide_zeros[rule.xyz[2]] = -1;
+    (void)step(wide_zeros, wide_action, 0);
+    (void)step(observation(), action);
+    trip();
     (void)step(observation(), action);
     [[maybe_unused]] const volatile float looked_up = std::nextafter(action[0], zeros[0]);
     reset();
@@ -307,8 +312,8 @@ Status Runner::step_doubles(Span<const double> observation, Span<double> action,
 std::pair<const float*, const float*> Runner::upcoming_inputs(Span<const float> observation,
                                                               double age_seconds) noexcept {
   data_->take_over();
-  if (data_->status.latched || data_->steps_until_due > 0 ||
-      !data_->screen(observation, data_->output, age_seconds, false).ok()) {
+  if (data_->status.latched || data_->is_tripped() || data_->calls_until_due > 0 ||
+      !data_->screen(observation, age_seconds, false).ok()) {
     return {};
   }
   return {data_->in_policys_order(observation.data()), data_->seat->state.data()};
@@ -317,13 +322,15 @@ std::pair<const float*, const float*> Runner::upcoming_inputs(Span<const float> 
 void Runner::reset() noexcept { data_->reset(nullptr); }
 
 bool Runner::reset(Span<const float> pose) noexcept {
-  if (pose.size() != data_->output.size() || !pose.data() ||
+  if (pose.size() != data_->interface.action_size || !pose.data() ||
       first_non_finite(pose.data(), pose.size()) >= 0) {
     return false;
   }
   data_->reset(pose.data());
   return true;
 }
+
+void Runner::trip() noexcept { data_->tripped.store(true, std::memory_order_relaxed); }
 
 void Runner::swap(const Policy& policy) { data_->handover.offer(policy, data_->interface); }
 
@@ -356,8 +363,11 @@ Span<const float> Runner::extra(std::string_view name) const {
   const std::vector<std::string>& names = data_->interface.extra_names;
   const auto place = std::size_t(std::find(names.begin(), names.end(), name) - names.begin());
   if (place == names.size()) throw Error("the policy has no extra " + quote(name));
-  return {data_->extras.data() + place * data_->output.size(), data_->output.size()};
+  const std::size_t size = data_->interface.action_size;
+  return {data_->motion.extras().data() + place * size, size};
 }
+
+Span<const float> Runner::safe_action() const noexcept { return data_->motion.safe_action(); }
 
 const std::vector<std::string>& Runner::observation_names() const noexcept {
   return data_->options.observation_names;

@@ -13,6 +13,10 @@ const char* to_string(Fault fault) noexcept {
     case Fault::wrong_size: return "wrong_size";
     case Fault::missed_deadline: return "missed_deadline";
     case Fault::backend_failed: return "backend_failed";
+    case Fault::tilted: return "tilted";
+    case Fault::tripped: return "tripped";
+    case Fault::frozen_observation: return "frozen_observation";
+    case Fault::runaway: return "runaway";
   }
   return "unknown";
 }

@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "guard/setup.hpp"
+#include "guard/interface.hpp"
 
 namespace td3::detail {
 

@@ -133,6 +133,70 @@ void check_version(const Metadata& metadata) {
   }
 }
 
+// Indexed by their enumerators.
+constexpr const char* term_kinds[] = {"unknown",          "joint_position",  "joint_velocity",
+                                      "angular_velocity", "linear_velocity", "gravity",
+                                      "velocity_command"};
+constexpr const char* action_kinds[] = {"unknown",      "joint_position", "joint_velocity",
+                                        "joint_torque", "delta",          "gripper"};
+
+template <class Kind, std::size_t count>
+std::vector<Kind> read_kinds(const Entries& entries, const char* key, std::size_t size,
+                             const char* const (&known)[count]) {
+  std::vector<Kind> kinds(size);
+  entries.read(key, [&](std::string_view text) {
+    const std::vector<std::string> list = json::strings(text);
+    expect_size(list.size(), size);
+    for (std::size_t i = 0; i < size; ++i) {
+      const auto found = std::find(known, known + count, list[i]);
+      if (found == known + count) throw Error("there is no kind " + quote(list[i]));
+      kinds[i] = static_cast<Kind>(found - known);
+    }
+  });
+  return kinds;
+}
+
+/// A number for each term. JSON has no infinity, so 0 stands for it.
+void read_for_terms(const Entries& entries, const char* key, std::vector<Term>& terms,
+                    std::optional<double> Term::* member) {
+  entries.read(key, [&](std::string_view text) {
+    const auto list = json::numbers(text);
+    expect_size(list.size(), terms.size());
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      if (list[i] && *list[i] < 0) throw Error("a number is negative");
+      terms[i].*member = list[i] == 0.0 ? HUGE_VAL : list[i];
+    }
+  });
+}
+
+void read_term_safety(const Entries& entries, std::vector<Term>& terms) {
+  const auto kinds =
+      read_kinds<TermKind>(entries, "observation_term_kinds", terms.size(), term_kinds);
+  read_for_terms(entries, "observation_term_max_tilt", terms, &Term::max_tilt);
+  read_for_terms(entries, "observation_term_frozen_after", terms, &Term::frozen_after);
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    const bool is_gravity = (terms[i].kind = kinds[i]) == TermKind::gravity;
+    if (is_gravity ? terms[i].size != 3 : terms[i].max_tilt.has_value()) {
+      throw Error("the contract's term " + quote(terms[i].name) +
+                  " must be gravity, of 3 elements, to have that kind or a max_tilt");
+    }
+  }
+}
+
+void read_saturation(const Entries& entries, Contract& contract) {
+  // A file that does not say has a tanh for its bounds if td3 trained it, or scaled a checkpoint's.
+  const Metadata& all = contract.metadata;
+  const auto output = all.find("td3.source.output");
+  const bool is_tanh =
+      all.count("td3.source.algorithm") || (output != all.end() && output->second == "tanh");
+  contract.action_saturates.assign(contract.action_size, is_tanh && !all.count("td3.source.spec"));
+  entries.read("action_saturates", [&](std::string_view text) {
+    const std::vector<double> flags = doubles(text);
+    expect_size(flags.size(), contract.action_size);
+    for (std::size_t i = 0; i < flags.size(); ++i) contract.action_saturates[i] = flags[i] != 0;
+  });
+}
+
 void read_terms(const Entries& entries, Contract& contract) {
   std::vector<std::string> list;
   if (!entries.read("observation_terms", [&](std::string_view text) { list = names(text); }))
@@ -166,15 +230,29 @@ void read_safe_action(const Entries& entries, Contract& contract) {
   });
 }
 
-void read_extras(const Entries& entries, Contract& contract) {
-  const std::string stem = "extras.", prefix = "td3." + stem;
+Extras read_extras(const Entries& entries, const Contract& contract, const std::string& stem) {
+  const std::string prefix = "td3." + stem;
+  Extras extras;
   for (const auto& entry : contract.metadata) {
     if (entry.first.rfind(prefix, 0) != 0) continue;
     const std::string name = entry.first.substr(prefix.size());
     entries.require(stem + name, [&](std::string_view text) {
-      expect_size((contract.extras[name] = floats(text)).size(), contract.action_size);
+      expect_size((extras[name] = floats(text)).size(), contract.action_size);
     });
   }
+  return extras;
+}
+
+void read_latch(const Entries& entries, Contract& contract) {
+  contract.safe_extras = read_extras(entries, contract, "safe_extras.");
+  for (const auto& entry : contract.safe_extras) {
+    if (!contract.extras.count(entry.first))
+      throw Error("the contract has a safe value of the unknown extra " + quote(entry.first));
+  }
+  entries.read("safe_time", [&](std::string_view text) {
+    contract.safe_time = json::number(text);
+    if (*contract.safe_time < 0) throw Error("it must not be negative");
+  });
 }
 
 void read_check_vectors(const Entries& entries, Contract& contract) {
@@ -225,7 +303,14 @@ Contract read_contract(const Metadata& metadata) {
                 contract.observation_high);
   entries.range("action", contract.action_size, contract.action_low, contract.action_high);
   read_safe_action(entries, contract);
-  read_extras(entries, contract);
+  contract.extras = read_extras(entries, contract, "extras.");
+  read_term_safety(entries, contract.observation_terms);
+  entries.range("observation_limit", contract.observation_size, contract.observation_limit_low,
+                contract.observation_limit_high);
+  contract.action_kinds =
+      read_kinds<ActionKind>(entries, "action_kinds", contract.action_size, action_kinds);
+  read_saturation(entries, contract);
+  read_latch(entries, contract);
   entries.read("period", [&](std::string_view text) {
     contract.period = json::number(text);
     if (*contract.period <= 0) throw Error("it must be positive");
@@ -255,3 +340,20 @@ Contract bare_contract(std::size_t observation_size, std::size_t action_size,
 }
 
 }  // namespace td3::detail
+
+namespace td3 {
+
+const char* to_string(TermKind kind) noexcept { return detail::term_kinds[std::size_t(kind)]; }
+const char* to_string(ActionKind kind) noexcept { return detail::action_kinds[std::size_t(kind)]; }
+
+bool Contract::is_legged() const noexcept {
+  const auto count = [&](ActionKind kind) {
+    return std::size_t(std::count(action_kinds.begin(), action_kinds.end(), kind));
+  };
+  const std::size_t joints = count(ActionKind::joint_position);
+  return joints > 0 && joints + count(ActionKind::gripper) == action_size &&
+         std::any_of(observation_terms.begin(), observation_terms.end(),
+                     [](const Term& term) { return term.kind == TermKind::gravity; });
+}
+
+}  // namespace td3

@@ -1,6 +1,7 @@
 #include "runtime/screen.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace td3::detail {
@@ -26,7 +27,19 @@ void Screen::Range::explain(const float* values, Fault fault, Warning warning,
 Screen::Screen(const Contract& contract)
     : observations_(contract.observation_low, contract.observation_high),
       actions_(contract.action_low, contract.action_high),
-      state_size_(contract.state_size) {}
+      unclipped_(actions_),
+      state_size_(contract.state_size) {
+  // A graph clips by itself, so an action at its bound has been clipped. Rounding in a scale that
+  // follows the clip may leave it just inside.
+  for (std::size_t i = 0; i < contract.action_size; ++i) {
+    const float low = contract.action_low[i], high = contract.action_high[i];
+    const auto size = [](float end) { return std::isinf(end) ? 0 : std::abs(end); };
+    const float margin = std::max(4e-7f * std::max(size(low), size(high)), 1e-30f);
+    if (contract.action_saturates[i] || high - low <= 4 * margin) continue;
+    if (!std::isinf(low)) unclipped_.low[i] += margin;
+    if (!std::isinf(high)) unclipped_.high[i] -= margin;
+  }
+}
 
 void Screen::look_at_state(const float* state, Status& status) const noexcept {
   const std::int32_t bad = status.ok() ? first_non_finite(state, state_size_) : -1;

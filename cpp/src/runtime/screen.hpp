@@ -1,6 +1,7 @@
 // What is checked on each side of an evaluation. All of it is real-time, on any thread.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "floats.hpp"
@@ -25,10 +26,13 @@ class Screen {
 
   /// Adds to `status`, which is what inputs() gave, and is ok.
   void outputs(const float* action, const float* next_state, Status& status) const noexcept {
-    if (!actions_.holds(action))
-      actions_.explain(action, Fault::non_finite_action, action_clipped, status);
+    if (!unclipped_.holds(action))
+      unclipped_.explain(action, Fault::non_finite_action, action_clipped, status);
     if (state_size_) look_at_state(next_state, status);
   }
+
+  /// The lowest and highest actions that do not count as clipped.
+  auto unclipped() const { return std::pair(unclipped_.low, unclipped_.high); }
 
   /// Moves a finite action into the bounds.
   void clip(float* action) const noexcept;
@@ -48,7 +52,7 @@ class Screen {
 
   void look_at_state(const float* state, Status& status) const noexcept;
 
-  Range observations_, actions_;
+  Range observations_, actions_, unclipped_;
   std::size_t state_size_;
 };
 

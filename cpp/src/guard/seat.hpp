@@ -1,0 +1,29 @@
+#pragma once
+
+#include "guard/rules.hpp"
+#include "guard/runaway.hpp"
+#include "guard/sensors.hpp"
+#include "runtime/evaluator.hpp"
+
+namespace td3::detail {
+
+/// One policy in a runner: all that a swap replaces.
+struct Seat {
+  /// Not real-time. Throws td3::Error for a policy that does not fit the interface.
+  Seat(const Policy& policy, const Interface& interface);
+  Seat(const Seat&) = delete;
+
+  Evaluator evaluator;
+  const Rules rules;
+  SensorCheck sensors;
+  std::optional<RunawayCheck> runaway;
+  /// In the policy's order.
+  std::vector<float> observation, action, state, next_state;
+  /// Later seats have higher numbers.
+  std::uint64_t number = 0;
+};
+
+/// Throws td3::Error if `next` would lose what the guard knows of the actions under `before`.
+void expect_same_kinds(const Seat& before, const Seat& next, const Interface& interface);
+
+}  // namespace td3::detail

@@ -1,0 +1,94 @@
+#include "guard/sensors.hpp"
+
+#include <cmath>
+#include <cstring>
+
+#include "floats.hpp"
+
+namespace td3::detail {
+namespace {
+
+Status fault_at(Fault fault, std::size_t element) noexcept {
+  return {fault, false, 0, static_cast<std::int32_t>(element)};
+}
+
+}  // namespace
+
+SensorCheck::SensorCheck(const Rules& rules)
+    : rules_(rules),
+      is_needed_(!rules.limit_low.empty() || !rules.tilts.empty() || !rules.frozen.empty()) {
+  for (const FrozenRule& rule : rules.frozen) {
+    Track& track = tracks_.emplace_back();
+    track.last.resize(rule.elements.size());
+    track.joints.resize(rule.needs_motion ? rules.joints.size() : 0);
+  }
+}
+
+Status SensorCheck::look(const float* observation, std::size_t size) const noexcept {
+  Status status;
+  // A fall latches, so no lesser fault of the same sample may hide it.
+  for (const TiltRule& rule : rules_.tilts) {
+    const float x = observation[rule.xyz[0]], y = observation[rule.xyz[1]];
+    const float z = observation[rule.xyz[2]], square = x * x + y * y + z * z;
+    if (!(square >= 0.25f && square <= 4)) {  // no unit vector, so the tilt is unknown
+      status = fault_at(Fault::observation_beyond_limit, rule.xyz[2]);
+    } else if (-z < rule.least_cosine * __builtin_sqrtf(square)) {
+      return fault_at(Fault::tilted, rule.xyz[2]);
+    }
+  }
+  const std::vector<float>&low = rules_.limit_low, &high = rules_.limit_high;
+  if (status.ok() && !low.empty() && all_within(observation, low.data(), high.data(), size))
+    return status;
+  if (const std::int32_t bad = first_non_finite(observation, size); bad >= 0)
+    return fault_at(Fault::non_finite_observation, std::size_t(bad));
+  for (std::size_t i = 0; i < low.size(); ++i) {
+    if (observation[i] < low[i] || observation[i] > high[i])
+      return fault_at(Fault::observation_beyond_limit, i);
+  }
+  return status;
+}
+
+bool SensorCheck::is_frozen(const FrozenRule& rule, Track& track,
+                            const float* observation) const noexcept {
+  bool is_same = track.has_last;
+  for (std::size_t i = 0; i < track.last.size(); ++i) {
+    const float* now = observation + rule.elements[i];
+    is_same &= std::memcmp(now, &track.last[i], sizeof *now) == 0;
+    track.last[i] = *now;
+  }
+  track.has_changed |= track.has_last && !is_same;
+  track.has_last = true;
+  if (!is_same) {
+    track.repeats = 0;
+    return false;
+  }
+  if (track.repeats == 0) track.has_moved = false;
+  for (std::size_t i = 0; i < track.joints.size(); ++i) {
+    const float now = observation[rules_.joints[i].element];
+    if (track.repeats == 0) track.joints[i] = now;
+    track.has_moved |= std::abs(now - track.joints[i]) > rules_.joints[i].threshold;
+  }
+  track.repeats += track.repeats < rule.calls;
+  return track.repeats >= rule.calls &&
+         (!rule.needs_motion || (track.has_changed && track.has_moved));
+}
+
+Status SensorCheck::follow(const float* observation) noexcept {
+  Status status;
+  for (std::size_t i = 0; i < tracks_.size(); ++i) {
+    const FrozenRule& rule = rules_.frozen[i];
+    if (is_frozen(rule, tracks_[i], observation) && status.ok())
+      status = fault_at(Fault::frozen_observation, rule.elements[0]);
+  }
+  return status;
+}
+
+void SensorCheck::reset() noexcept {
+  for (Track& track : tracks_) track.repeats = 0;
+}
+
+void SensorCheck::forget() noexcept {
+  for (Track& track : tracks_) track.has_last = track.has_changed = false;
+}
+
+}  // namespace td3::detail
