@@ -6,28 +6,32 @@ from td3_serve import _lazy
 from td3_train._errors import CheckpointError, TrainingError
 
 if TYPE_CHECKING:
-    from td3_train._agent import Agent
-    from td3_train._config import Config
-    from td3_train._episodes import Evaluation
+    from td3_train._agent.agent import Agent
+    from td3_train._config.schema import Config
+    from td3_train._evaluate.command import evaluate
+    from td3_train._evaluate.episodes import Evaluation
+    from td3_train._evaluate.plot import plot
     from td3_train._exporters import export
-    from td3_train._loop import Progress
-    from td3_train._losses import Losses
+    from td3_train._learn.losses import Losses
+    from td3_train._run.loop import Progress
+    from td3_train._run.train import Run, train
     from td3_train._sweeps import sweep
     from td3_train._sweeps.summary import Summary
-    from td3_train._trainer import Run, train
 else:
     __getattr__, __dir__ = _lazy.lazily(
         __name__,
         {
-            "_agent": ["Agent"],
-            "_config": ["Config"],
-            "_episodes": ["Evaluation"],
+            "_agent.agent": ["Agent"],
+            "_config.schema": ["Config"],
+            "_evaluate.command": ["evaluate"],
+            "_evaluate.episodes": ["Evaluation"],
+            "_evaluate.plot": ["plot"],
             "_exporters": ["export"],
-            "_loop": ["Progress"],
-            "_losses": ["Losses"],
+            "_run.loop": ["Progress"],
+            "_learn.losses": ["Losses"],
             "_sweeps": ["sweep"],
             "_sweeps.summary": ["Summary"],
-            "_trainer": ["Run", "train"],
+            "_run.train": ["Run", "train"],
         },
     )
 
@@ -41,7 +45,9 @@ __all__ = [
     "Run",
     "Summary",
     "TrainingError",
+    "evaluate",
     "export",
+    "plot",
     "sweep",
     "train",
 ]

@@ -2,8 +2,8 @@ from collections.abc import Sequence
 from typing import final
 
 from td3_serve._observation import Floats
-from td3_train._config import Config
-from td3_train._native import Group
+from td3_train._config.schema import Config
+from td3_train._learn.native import Group
 
 @final
 class Executor:

@@ -48,7 +48,20 @@ def set_output(network, value):
     bias.data.fill_(value)
 
 
-def stored(agent):
-    """The buffer's columns as lists: features, actions, returns, next features, discounts."""
-    buffer = agent._experience.buffer
-    return [column.tolist() for column in buffer.columns(buffer.rows[: len(buffer)])]
+def buffer_of(agent):
+    from td3_train._agent.agent import state_of
+
+    return state_of(agent).experience.buffer
+
+
+def stored(agent, *fields):
+    """These fields of the buffer as lists; by default, all that every buffer has."""
+    rows, columns = buffer_of(agent).on_host(), buffer_of(agent).columns
+    return [
+        (
+            rows[:, columns[name].start]
+            if name in ("return", "discount")
+            else rows[:, columns[name]]
+        ).tolist()
+        for name in fields or ("obs", "action", "return", "next_obs", "discount")
+    ]

@@ -71,3 +71,15 @@ def memory_file(tmp_path_factory):
 
     agent = uneven_agent(history=3, previous_action=True)
     return export(agent, tmp_path_factory.mktemp("memory") / "memory.onnx")
+
+
+@pytest.fixture
+def short_run(tmp_path):
+    """Trains for a few steps into `tmp_path / "run"`."""
+    from agents import SMALL
+
+    from td3_train import train
+
+    return lambda env=None, **settings: train(
+        env, **SMALL | {"steps": 60, "out": tmp_path / "run"} | settings
+    )

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from td3_serve import _core, _devices as devices, _tensors as tensors
 from td3_serve._backends import onnx_runtime
-from td3_train import _gpu as gpu
+from td3_train._arrays import gpu
 
 DRIVER = ctypes.CDLL("libcuda.so.1") if _core.gpu_count() else None
 IS_SIMULATED = hasattr(DRIVER, "simulator_count")
@@ -145,7 +145,7 @@ class _Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
-    """Stands in for `gpu.Recorder`."""
+    """Stands in for `gpu.GraphCapture`."""
 
     def __init__(self, device):
         pass
@@ -177,7 +177,7 @@ def emulate(monkeypatch):
     for owner, name, replacement in [
         (gpu, "choose_device", lambda name: cpu if name == "cpu" else torch.device("cpu", 0)),
         (gpu, "is_gpu", lambda device: device.index is not None),
-        (gpu, "Recorder", TapeRecorder),
+        (gpu, "GraphCapture", TapeRecorder),
         (devices, "gpu_holding", lambda a: 0 if isinstance(a, torch.Tensor | Foreign) else None),
         (tensors, "torch_device", lambda _: cpu),
         (onnx_runtime, "open_session", lambda model, _=None: open_session(model)),

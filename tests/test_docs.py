@@ -104,7 +104,7 @@ def run_td3(words):
             name = Path(files[0]).stem
             Client(server.urls[0], timeout=30, policy=name).step([1, 0, 0])
         return
-    short = ["--steps", "60", "--set", "eval_episodes=1"]
+    short = ["--steps", "60", "--set", "eval_episodes=1", "--set", "learning_starts=40"]
     more = {"train": short, "sweep": [*short, "--seeds", "1"], "bench": ["--steps", "100"]}
     arguments = mock.patch.object(sys, "argv", words + more.get(words[1], []))
     with arguments, pytest.raises(SystemExit) as stopped:

@@ -94,3 +94,14 @@ def test_help_loads_no_numeric_library(command):
     *text, modules = output_of(sys.executable, "-c", program, *command, "--help").split()
     assert "Usage:" in text
     assert not {"numpy", "torch", "pydantic", "gymnasium", "onnx"} & set(modules.split(","))
+
+
+def test_no_module_of_training_reaches_into_anothers_private_members():
+    libraries = {"_asdict", "_replace", "_make", "_fields", "_foreach_lerp_", "_private"}
+    for file in (ROOT / "td3_train").rglob("*.py"):
+        if "_importers" in file.parts:  # these read other libraries' objects
+            continue
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        uses = [n for n in nodes if isinstance(n, ast.Attribute) and re.match(r"_[a-z]", n.attr)]
+        own = {n.attr for n in uses if ast.unparse(n.value) in ("self", "cls")}
+        assert {n.attr for n in uses} - own - libraries == set(), file

@@ -1,4 +1,4 @@
-// td3_train._update. It is private: td3_train/_native.py wraps it, and _update.pyi describes it.
+// td3_train._update. It is private: td3_train/_learn/native.py wraps it, and _update.pyi describes it.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -41,7 +41,7 @@ float* own_memory(const py::handle array, Size size, Size member = 0, Size count
   return floats.mutable_data() + size * member;
 }
 
-/// From a td3_train._native.Group.
+/// From a td3_train._learn.native.Group.
 Group read_group(const py::handle given, bool is_critic, bool standardizes = false) {
   static const std::map<std::string, Activation> activations = {{"relu", Activation::relu},
                                                                 {"tanh", Activation::tanh},

@@ -5,6 +5,7 @@ Timing begins once all processes have started.
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -20,10 +21,10 @@ _WAIT_SECONDS = 0.02
 _SMALL = {"actor_hidden": (64, 64), "critic_hidden": (64, 64)}
 
 
-class _Waiting(gymnasium.RewardWrapper[Any, Any]):
-    def reward(self, reward: Any) -> Any:
+class _Waiting(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def step(self, action: Any) -> Any:
         time.sleep(_WAIT_SECONDS)
-        return reward
+        return *self.env.step(action)[:4], {"process": os.getpid()}
 
 
 def slow_pendulum() -> gymnasium.Env[Any, Any]:
@@ -32,7 +33,7 @@ def slow_pendulum() -> gymnasium.Env[Any, Any]:
 
 
 def _times(run: Path) -> dict[float, float]:
-    from td3_train._metrics import read_metrics
+    from td3_train._run.metrics import read_metrics
 
     return {row["step"]: row["time"] for row in reversed(read_metrics(run))}
 
@@ -61,12 +62,14 @@ def trials(folder: Path) -> dict[str, Any]:
 def _rate(folder: Path, workers: int, **settings: Any) -> float:
     """Steps a second over ten seconds, from five after every worker has delivered."""
     from td3_train import train
-    from td3_train._loop import Progress
+    from td3_train._run.loop import Progress
 
     marks: list[tuple[float, int]] = []
+    delivered: set[float] = set()
 
     def watch(progress: Progress) -> bool:
-        if marks or len(progress.agent._experience._episodes) == workers:
+        delivered.add(progress.info["process"])
+        if marks or len(delivered) == workers:
             marks.append((time.monotonic(), progress.step))
         return not marks or marks[-1][0] - marks[0][0] < 15
 
@@ -95,11 +98,11 @@ def workers(folder: Path) -> dict[str, Any]:
 def pendulum(folder: Path) -> dict[str, Any]:
     """The mean of 100 fresh episodes after 20,000 steps on 8 workers, by seed."""
     from td3_train import train
-    from td3_train._evaluate import evaluate
+    from td3_train._evaluate.command import evaluate
 
     options: dict[str, Any] = {"steps": 20_000, "workers": 8, "device": "cpu", "progress": False}
     runs = (train("Pendulum-v1", seed=s, out=folder / str(s), **options) for s in range(3))
-    return {"returns": [evaluate(run.path, episodes=100)["mean_return"] for run in runs]}
+    return {"returns": [evaluate(run.path, episodes=100).mean_return for run in runs]}
 
 
 PARTS: dict[str, Callable[[Path], dict[str, Any]]] = {

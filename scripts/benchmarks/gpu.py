@@ -20,8 +20,9 @@ from benchmarks.latency.race import Call, Condition, expect_agreement, fastest, 
 from td3_serve import Policy, Runner, _crossover as crossover, _tensors as tensors
 from td3_serve._bench import processor
 from td3_serve._observation import Floats
-from td3_train import _gpu as gpu, train
-from td3_train._loop import Progress
+from td3_train import train
+from td3_train._arrays import gpu
+from td3_train._run.loop import Progress
 
 Report = dict[str, Any]
 
@@ -40,10 +41,10 @@ class Setting:
         torch.cuda.current_stream(self.device).synchronize()
 
     def graphed(self, work: gpu.Work) -> gpu.Work:
-        recorder = gpu.Recorder(self.device)
+        capture = gpu.GraphCapture(self.device)
         for _ in range(3):
-            recorder.rehearse(work)
-        return recorder.capture(work)
+            capture.rehearse(work)
+        return capture.capture(work)
 
 
 def _torchscript_steps(setting: Setting, buffer: Floats) -> list[Call]:
@@ -134,8 +135,6 @@ def _train(setting: Setting, uses_graphs: bool) -> dict[str, float]:
     first, count, clock = 1100, setting.scaled(5000), []
 
     def watch(progress: Progress) -> None:
-        assert progress.agent._device_updates
-        progress.agent._device_updates.uses_graphs = uses_graphs
         if progress.step in (first, first + count):
             setting.wait()
             clock.append(time.perf_counter())
@@ -145,6 +144,7 @@ def _train(setting: Setting, uses_graphs: bool) -> dict[str, float]:
         "eval_episodes": 0,
         "batch_size": 256,
         "device": "cuda",
+        "executor": "auto" if uses_graphs else "torch",
     }
     with tempfile.TemporaryDirectory() as folder:
         run = train(

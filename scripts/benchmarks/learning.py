@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from td3_train import export, train
-from td3_train._evaluate import evaluate
-from td3_train._loop import Progress
-from td3_train._run_folder import holds_run
+from td3_train._evaluate.command import evaluate
+from td3_train._run.folder import holds_run
+from td3_train._run.loop import Progress
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def score(name: str, seed: int, out: Path) -> dict[str, Any]:
     result = {"task": name, "seed": seed, "steps": run.agent.steps}
     for checkpoint in ("best", "latest"):
         policy = export(run, folder / f"{checkpoint}.onnx", checkpoint=checkpoint)
-        result[checkpoint] = evaluate(policy, episodes=100)["mean_return"]
+        result[checkpoint] = evaluate(policy, episodes=100).mean_return
     saved.write_text(json.dumps(result))
     return result
 

@@ -14,7 +14,7 @@ from td3_serve._cli.app import (
     app,
     print_json,
 )
-from td3_serve._errors import UsageError
+from td3_serve._errors import UsageError, printable
 from td3_train._cli.options import ENV_HELP, ActorOption, CheckpointOption, Source, results_only
 
 
@@ -46,15 +46,15 @@ def evaluate(
     \b
     Example: td3 eval policy.onnx --episodes 100
     """
-    from td3_train._evaluate import evaluate
+    from td3_train._config.settings import parse_assignments
+    from td3_train._evaluate.command import evaluate_and_report
     from td3_train._reporter import say
-    from td3_train._settings import parse_assignments
 
     settings = parse_assignments(assignments or ())
     if settings.keys() - {"env_kwargs"} or not isinstance(settings.get("env_kwargs", {}), dict):
         raise UsageError("here --set takes only env_kwargs.KEY=VALUE")
     with results_only():
-        report = evaluate(
+        report = evaluate_and_report(
             source,
             env=env,
             env_kwargs=settings.get("env_kwargs"),
@@ -81,6 +81,8 @@ def evaluate(
             f"Mean return {report['mean_return']:.1f} +- {report['std_return']:.1f} "
             f"over {episodes} episodes of {report['env']}"
         )
+        for name, mean in report["info"].items():
+            print(f"  {printable(name)}: {mean:.4g}")
 
 
 @app.command()
@@ -99,7 +101,7 @@ def plot(
     \b
     Example: td3 plot runs/* -o curves.png
     """
-    from td3_train._plot import curves, draw
+    from td3_train._evaluate.plot import plot
 
-    draw(curves(runs, metric), metric, output, force)
+    plot(runs, output, metric=metric, force=force)
     print(output)

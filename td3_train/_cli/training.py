@@ -14,7 +14,7 @@ from td3_serve._cli.app import (
 )
 from td3_serve._errors import UsageError
 from td3_train._cli.options import ENV_HELP, results_only
-from td3_train._presets import PRESETS
+from td3_train._config.presets import PRESETS
 
 # Those that `train` and `sweep` share.
 EnvArgument = Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)]
@@ -36,7 +36,11 @@ TrainingDeviceOption = Annotated[
     ),
 ]
 DataOption = Annotated[
-    Path | None, typer.Option(metavar="F.npz", help="Logged transitions to start from.")
+    list[Path] | None,
+    typer.Option(metavar="F.npz", help="Logged transitions to start from; repeatable."),
+]
+NumEnvsOption = Annotated[
+    int | None, typer.Option(help="Copies of a single env to step together. Default: 1.")
 ]
 WorkersOption = Annotated[
     int | None, typer.Option(help="Ray actors that step the env. Default: 0.")
@@ -47,7 +51,7 @@ AddressOption = Annotated[
 
 
 def _settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
-    from td3_train._settings import parse_assignments
+    from td3_train._config.settings import parse_assignments
 
     given = {name: value for name, value in flags.items() if value is not None}
     return parse_assignments(assignments or ()) | given
@@ -65,7 +69,7 @@ def demo(
     \b
     Example: td3 demo
     """
-    from td3_train._demo import demo
+    from td3_train._cli.demo import demo
 
     demo(out, steps, seed, force)
 
@@ -80,6 +84,7 @@ def train(
     seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
     device: TrainingDeviceOption = None,
     data: DataOption = None,
+    num_envs: NumEnvsOption = None,
     workers: WorkersOption = None,
     address: AddressOption = None,
     out: Annotated[
@@ -93,10 +98,17 @@ def train(
     Example: td3 train Pendulum-v1 --preset huber --steps 10000 --out runs/pendulum
     """
     settings = _settings(
-        assignments, env=env, preset=preset, steps=steps, seed=seed, device=device, workers=workers
+        assignments,
+        env=env,
+        preset=preset,
+        steps=steps,
+        seed=seed,
+        device=device,
+        num_envs=num_envs,
+        workers=workers,
     )
 
-    from td3_train._trainer import train
+    from td3_train._run.train import train
 
     with results_only():
         run = train(config=config, data=data, out=out, resume=resume, address=address, **settings)
@@ -122,6 +134,7 @@ def sweep(
     seed: Annotated[int | None, typer.Option(help="The first. Default: 0.")] = None,
     device: TrainingDeviceOption = None,
     data: DataOption = None,
+    num_envs: NumEnvsOption = None,
     workers: WorkersOption = None,
     address: AddressOption = None,
     cpus: Annotated[
@@ -147,7 +160,14 @@ def sweep(
     from td3_train._sweeps.variants import parse_grid
 
     settings = _settings(
-        assignments, env=env, preset=preset, steps=steps, seed=seed, device=device, workers=workers
+        assignments,
+        env=env,
+        preset=preset,
+        steps=steps,
+        seed=seed,
+        device=device,
+        num_envs=num_envs,
+        workers=workers,
     )
     with results_only():
         found = sweep(

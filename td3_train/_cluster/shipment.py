@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 import ray
 
 from td3_serve._errors import UsageError
-from td3_train import _run_folder as run_folder
 from td3_train._cluster.session import is_private, session_folder, this_node
 from td3_train._envs.make import split_file
+from td3_train._run import folder as run_folder
 
 _MOST_BYTES, _MOST_FILES = 100_000_000, 10_000
 # A folder with one of these is a Python environment, a run or a sweep.
@@ -41,10 +41,10 @@ def _sources(folder: Path) -> Iterator[Path]:
         yield from filter(Path.is_file, paths)
 
 
-def _pack(folder: Path, but: Path | None) -> dict[str, tuple[bytes, int]]:
+def _pack(folder: Path, but: Collection[Path]) -> dict[str, tuple[bytes, int]]:
     paths, size = [], 0
     for path in _sources(folder):
-        if path != but:
+        if path not in but:
             paths.append(path)
             size += path.stat().st_size
         if size > _MOST_BYTES or len(paths) > _MOST_FILES:
@@ -75,8 +75,8 @@ class Shipment:
     files: "ray.ObjectRef[Any] | None"
 
     @classmethod
-    def of(cls, env: str, but: Path | None = None) -> "Shipment":
-        """`env` is an absolute name. The file `but` stays here."""
+    def of(cls, env: str, but: Collection[Path] = ()) -> "Shipment":
+        """`env` is an absolute name. The files `but` stay here."""
         home = _home_of(env)
         files = None if home is None or is_private() else ray.put(_pack(home, but))
         return cls(env, this_node(), Path.cwd(), files)

@@ -3,31 +3,19 @@
 import math
 import numbers
 import warnings
-from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorEnv
 
-from td3_train._envs import AnyEnv, single_spaces
+from td3_train._envs.forms import AnyEnv, attribute, is_vector, single_spaces
+from td3_train._envs.interface import EnvFacts
+from td3_train._envs.spaces import Actions, Observations
 from td3_train._envs.wrappers import Unwrapping
-from td3_train._spaces import Actions, EnvFacts, Observations
-
-
-def _attribute(env: AnyEnv, name: str) -> Any:
-    """From the outermost wrapper that has it, or the env's metadata; None if there is none."""
-    if not isinstance(env, VectorEnv):
-        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else env.metadata.get(name)
-    inner: Any = env.unwrapped
-    # Asking a worker process for an attribute that it lacks would end it.
-    if hasattr(inner, "call") and inner.call("has_wrapper_attr", name)[0]:
-        return inner.call(name)[0]
-    return getattr(env, name, getattr(inner, name, env.metadata.get(name)))
 
 
 def _period(env: AnyEnv) -> float | None:
-    # robosuite and dm_control, then gymnasium.
-    for name in ("control_timestep", "dt"):
-        value = _attribute(env, name)
+    # robosuite and dm_control, Isaac Lab and mjlab, then gymnasium.
+    for name in ("control_timestep", "step_dt", "dt"):
+        value = attribute(env, name)
         value = value() if callable(value) else value
         if isinstance(value, numbers.Real) and 0 < float(value) < math.inf:
             return float(value)
@@ -36,26 +24,28 @@ def _period(env: AnyEnv) -> float | None:
 
 def _actuator_names(env: AnyEnv, size: int) -> list[str] | None:
     """gymnasium's MuJoCo envs have one action per actuator."""
-    if not any(kind.__name__ == "MujocoEnv" for kind in type(env.unwrapped).__mro__):
+    if not any(
+        kind.__name__ == "MujocoEnv" for kind in type(getattr(env, "unwrapped", env)).__mro__
+    ):
         return None
-    model = _attribute(env, "model")
+    model = attribute(env, "model")
     names = [model.actuator(i).name for i in range(model.nu)]
     return names if len(names) == size and all(names) else None
 
 
-def _names(env: AnyEnv, attribute: str, size: int) -> list[str] | None:
-    given = _attribute(env, attribute)
+def _names(env: AnyEnv, key: str, size: int) -> list[str] | None:
+    given = attribute(env, key)
     if given is None:
         return None
     names = [str(name) for name in (given() if callable(given) else given)]
     if len(names) == len(set(names)) == size and all(names):
         return names
-    warnings.warn(f"the env's {attribute} are not {size} distinct names: left out", stacklevel=2)
+    warnings.warn(f"the env's {key} are not {size} distinct names: left out", stacklevel=2)
     return None
 
 
 def _action_kinds(env: AnyEnv) -> list[str] | None:
-    given = _attribute(env, "action_kinds")
+    given = attribute(env, "action_kinds")
     return None if given is None else [given] if isinstance(given, str) else list(map(str, given))
 
 
@@ -75,7 +65,7 @@ def read_facts(found: Unwrapping) -> EnvFacts:
 def registered_id(found: Unwrapping) -> str | None:
     """The id of an env object, if `gymnasium.make(id)` would give the same env."""
     env = found.env
-    spec = None if isinstance(env, VectorEnv) or found.remaining else env.spec
+    spec = None if is_vector(env) or found.remaining else env.spec
     known = gymnasium.registry.get(spec.id) if spec else None
     if spec is None or known is None:
         return None

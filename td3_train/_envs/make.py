@@ -5,15 +5,21 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorEnv
 
 from td3_serve._errors import UsageError, did_you_mean
-from td3_train._envs import AnyEnv
+from td3_train._envs.batch import EnvBatch
+from td3_train._envs.forms import AnyEnv, is_env, is_vector, share_a_robot, single_spaces
+from td3_train._envs.interface import Interface
+from td3_train._envs.singles import SingleEnvs
+from td3_train._envs.spaces import Reader
+from td3_train._envs.vector import VectorEnvs
+from td3_train._envs.wrappers import Unwrapping, unwrap
 
 
 def split_file(name: str) -> tuple[Path, str] | None:
@@ -91,18 +97,60 @@ def _make_registered(name: str, kwargs: Mapping[str, Any]) -> AnyEnv:
         raise UsageError(f"the env {identifier!r} lacks a package: {error}") from None
 
 
-def make_env(name: str, kwargs: Mapping[str, Any]) -> AnyEnv:
-    if name.endswith(".py"):
-        raise UsageError(f"name the function that returns the env, as in {name}:make_env")
-    file = split_file(name)
-    try:
-        env = _load_function(*file)(**kwargs) if file else _make_registered(name, kwargs)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"the env {name!r} could not be made: {describe_failure(error)}"
-        ) from error
-    if not isinstance(env, gymnasium.Env | VectorEnv):
-        raise UsageError(f"{name} returned {type(env).__name__}, not a gymnasium env")
-    return env
+class EnvMaker:
+    """Makes envs by a name or a function, and closes them with `stack`."""
+
+    def __init__(
+        self, source: str | Callable[..., Any], kwargs: Mapping[str, Any], stack: ExitStack
+    ) -> None:
+        self._source, self._kwargs, self._stack = source, kwargs, stack
+        self._name = (
+            source if isinstance(source, str) else getattr(source, "__name__", "the function")
+        )
+
+    def _call(self) -> Any:
+        if isinstance(self._source, str) and (file := split_file(self._source)):
+            self._source = _load_function(*file)  # once, since its module may keep one robot
+        if isinstance(self._source, str):
+            return _make_registered(self._source, self._kwargs)
+        return self._source(**self._kwargs)
+
+    def one(self) -> AnyEnv:
+        if self._name.endswith(".py"):
+            raise UsageError(f"name the function that returns the env, as in {self._name}:make_env")
+        try:
+            env = self._call()
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"the env {self._name!r} could not be made: {describe_failure(error)}"
+            ) from error
+        if not is_env(env):
+            raise UsageError(f"{self._name} returned {type(env).__name__}, not a gymnasium env")
+        self._stack.callback(getattr(env, "close", lambda: None))
+        return env  # type: ignore[no-any-return]
+
+    def several(self, count: int) -> list[AnyEnv]:
+        """That many single envs, or one vector env as it comes."""
+        envs = [self.one()]
+        while len(envs) < count and not is_vector(envs[0]):
+            envs.append(self.one())
+            if share_a_robot(envs[0], envs[-1]):
+                raise UsageError(
+                    f"{self._name} gives the same env each time, so num_envs must be 1"
+                )
+        return envs
+
+
+def batch_of(members: Sequence[Unwrapping], reader: Reader) -> EnvBatch:
+    return (
+        VectorEnvs(members[0], reader) if is_vector(members[0].env) else SingleEnvs(members, reader)
+    )
+
+
+def batch_for(interface: Interface, envs: Sequence[AnyEnv]) -> EnvBatch:
+    """For an actor that exists: with the wrappers that its run had, and refused unless they fit."""
+    members = [unwrap(env, interface.wrappers) for env in envs]
+    interface.expect_fit(*single_spaces(members[0].env))
+    return batch_of(members, interface.reader)

@@ -1,25 +1,31 @@
 """Wrappers that stand between a policy and the unwrapped env.
 
 A robot has none of them. So those whose work the policy can do itself are taken off, and any other
-that changes observations or actions is named.
+that changes observations or actions is named. Nothing is taken from beneath one that stays and may
+build on it, so the env behaves as given.
 """
 
 import copy
 import weakref
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import (
     AsyncVectorEnv,
+    AutoresetMode,
     SyncVectorEnv,
     VectorEnv,
     VectorRewardWrapper,
     VectorWrapper,
 )
 
-from td3_train._envs import AnyEnv
+from td3_serve._observation import Doubles
+from td3_train._envs.forms import AnyEnv
+from td3_train._envs.taps import Copying, tapped, unnormalized
 
 # gymnasium's own, by name: its single and vector wrappers share their names.
 _ABSORBED = {"NormalizeObservation": "obs", "RescaleAction": "action", "ClipAction": "action"}
@@ -38,8 +44,12 @@ class Unwrapping:
 
     env: AnyEnv
     normalizes: bool = False
+    # Of the normalised observations.
+    clip: float | None = None
     # Outermost first.
     remaining: list[str] = field(default_factory=list)
+    # From a step's rewards, those beneath NormalizeReward. None if there is no such wrapper.
+    own_rewards: Callable[[Any], Doubles] | None = None
 
 
 def _is_gymnasiums(wrapper: Any) -> bool:
@@ -63,12 +73,25 @@ def _touches(wrapper: Any) -> set[str]:
     return set() if kind.step is base.step and kind.reset is base.reset else {"obs", "action"}
 
 
-def _certainly_changes(wrapper: Any, side: str) -> bool:
-    """Whether what lies beneath it on this side must stay, since the wrapper builds on it."""
-    touched = _touches(wrapper)
-    space = "observation_space" if side == "obs" else "action_space"
-    declared = len(touched) == 1 or _is_gymnasiums(wrapper)
-    return side in touched and (declared or getattr(wrapper, space) != getattr(wrapper.env, space))
+def _is(wrapper: Any, name: str) -> bool:
+    return _is_gymnasiums(wrapper) and type(wrapper).__name__ == name
+
+
+def _clip_of_normalized(wrapper: Any) -> float | None:
+    """The limit, if this TransformObservation only clips a NormalizeObservation."""
+    if not (_is(wrapper, "TransformObservation") and _is(wrapper.env, "NormalizeObservation")):
+        return None
+    shape = wrapper.env.observation_space.shape
+    try:
+        limit = float(np.max(wrapper.func(np.full(shape, 1e30))))
+        draws = np.random.default_rng(0).standard_normal((40, *shape))
+        probes = [
+            draw * scale for draw, scale in zip(draws, np.geomspace(1e-3, 1e6, 40), strict=True)
+        ]
+        is_clip = all(np.array_equal(wrapper.func(x.copy()), x.clip(-limit, limit)) for x in probes)
+    except Exception:  # the user's function, on input that it may not expect
+        return None
+    return limit if is_clip and 0 < limit < 1e30 else None
 
 
 def _copy(env: Any) -> Any:
@@ -79,62 +102,108 @@ def _copy(env: Any) -> Any:
     return copied
 
 
-def _strip_each(env: SyncVectorEnv, found: Unwrapping, blocked: frozenset[str]) -> SyncVectorEnv:
-    # Wrappers may be all that gives the envs the same spaces. Actions need one, observations not.
-    bare = [_strip(each, Unwrapping(each), blocked) for each in env.envs]
-    if any(each.action_space != bare[0].action_space for each in bare):
-        blocked |= {"action"}
-    inner = [_strip(each, found, blocked) for each in env.envs]
-    if all(new is old for new, old in zip(inner, env.envs, strict=True)):
-        return env
-    are_alike = all(each.observation_space == inner[0].observation_space for each in inner)
-    makers: list[Any] = [lambda each=each: each for each in inner]
-    rebuilt: SyncVectorEnv = _copy(env)  # of the same class, and with what the user has set on it
-    SyncVectorEnv.__init__(
-        rebuilt,
-        makers,
-        observation_mode="same" if are_alike else "different",
-        autoreset_mode=env.autoreset_mode,
-    )
-    rebuilt.metadata = env.metadata
-    return rebuilt
-
-
-def _strip(env: Any, found: Unwrapping, blocked: frozenset[str]) -> Any:
+@dataclass
+class _Stripper:
     """The caller's own objects are never changed: a wrapper that needs a new inside is copied."""
-    if isinstance(env, SyncVectorEnv):
-        return _strip_each(env, found, blocked)
-    if isinstance(env, AsyncVectorEnv):
-        # Out of reach in other processes. Their text is "<Outer<Inner<Env instance>>>".
-        names = env.call("__str__")[0].rstrip(">").split("<")[1:]
-        names = names[: -2 if env.call("spec")[0] else -1]
-        found.remaining += [name for name in names if name not in _HARMLESS]
-        return env
-    if not isinstance(env, gymnasium.Wrapper | VectorWrapper):
-        return env
 
-    name = type(env).__name__
-    if _is_gymnasiums(env) and name in _ABSORBED and _ABSORBED[name] not in blocked:
-        found.normalizes |= name == "NormalizeObservation"
-        return _strip(env.env, found, blocked)
-    if _touches(env):
-        found.remaining.append(name)
-    blocked |= {side for side in ("obs", "action") if _certainly_changes(env, side)}
-    inside = _strip(env.env, found, blocked)
-    if inside is env.env:
-        return env
-    relinked = _copy(env)
-    relinked.env = inside
-    # A wrapper that copied the spaces beneath it must show the new ones.
-    for space in ("observation_space", "action_space"):
-        for attribute in (space, f"single_{space}"):
-            if hasattr(env, attribute) and getattr(env, attribute) == getattr(env.env, attribute):
-                setattr(relinked, attribute, getattr(inside, attribute))
-    return relinked
+    found: Unwrapping
+    # The wrappers that stayed when a run began, if this env is for that run.
+    kept: Collection[str] | None
+
+    def strip(self, env: Any, blocked: frozenset[str]) -> Any:
+        """`blocked` has the sides, "obs" and "action", that an outer wrapper touches."""
+        found, name = self.found, type(env).__name__
+        if isinstance(env, SyncVectorEnv):
+            return self._strip_each(env, blocked)
+        if isinstance(env, AsyncVectorEnv):
+            # Out of reach in other processes. Their text is "<Outer<Inner<Env instance>>>".
+            names = env.call("__str__")[0].rstrip(">").split("<")[1:]
+            names = names[: -2 if env.call("spec")[0] else -1]
+            found.remaining += [name for name in names if name not in _HARMLESS]
+            found.own_rewards = (
+                unnormalized(env) if "NormalizeReward" in names else found.own_rewards
+            )
+            return env
+        if not isinstance(env, gymnasium.Wrapper | VectorWrapper):
+            return env
+
+        was_taken_off = self.kept is not None and name not in self.kept
+        was_kept = self.kept is not None and name in self.kept
+        if "obs" not in blocked and not was_kept and (limit := _clip_of_normalized(env)):
+            found.clip = limit
+            return self.strip(env.env, blocked)
+        if (
+            _is_gymnasiums(env)
+            and name in _ABSORBED
+            and (was_taken_off or _ABSORBED[name] not in blocked)
+        ):
+            found.normalizes |= name == "NormalizeObservation"
+            return self.strip(env.env, blocked)
+        if _touches(env):
+            found.remaining.append(name)
+        inside = self.strip(env.env, blocked | _touches(env))
+        if _is(env, "NormalizeReward") and not found.own_rewards:
+            inside, found.own_rewards = tapped(inside)
+        return env if inside is env.env else self._relinked(env, inside)
+
+    def _relinked(self, wrapper: Any, inside: Any) -> Any:
+        relinked = _copy(wrapper)
+        relinked.env = inside
+        # A wrapper that copied the spaces beneath it must show the new ones.
+        for space in ("observation_space", "action_space"):
+            for name in (space, f"single_{space}"):
+                if hasattr(wrapper, name) and getattr(wrapper, name) == getattr(wrapper.env, name):
+                    setattr(relinked, name, getattr(inside, name))
+        return relinked
+
+    def _members(self, env: SyncVectorEnv, blocked: frozenset[str]) -> list[Unwrapping]:
+        return [_unwrap(each, self.kept, blocked) for each in env.envs]
+
+    def _strip_each(self, env: SyncVectorEnv, blocked: frozenset[str]) -> SyncVectorEnv:
+        # Wrappers may be all that gives the envs one action space, which they need.
+        members, found = self._members(env, blocked), self.found
+        if any(each.env.action_space != members[0].env.action_space for each in members):
+            members = self._members(env, blocked | {"action"})
+        found.normalizes |= any(each.normalizes for each in members)
+        found.clip = found.clip or members[0].clip
+        found.remaining += [name for each in members for name in each.remaining]
+        if any(each.own_rewards for each in members):
+            sources = [each.own_rewards or np.asarray for each in members]
+            found.own_rewards = lambda rewards: np.concatenate(
+                [source([reward]) for source, reward in zip(sources, rewards, strict=True)]
+            )
+        inner: list[Any] = [each.env for each in members]
+        if env.autoreset_mode == AutoresetMode.SAME_STEP:
+            inner = list(map(Copying, inner))
+        if all(new is old for new, old in zip(inner, env.envs, strict=True)):
+            return env
+        are_alike = all(each.observation_space == inner[0].observation_space for each in inner)
+        makers: list[Any] = [lambda each=each: each for each in inner]
+        rebuilt: SyncVectorEnv = _copy(
+            env
+        )  # of the same class, and with what the user has set on it
+        SyncVectorEnv.__init__(
+            rebuilt,
+            makers,
+            observation_mode="same" if are_alike else "different",
+            autoreset_mode=env.autoreset_mode,
+        )
+        rebuilt.metadata = env.metadata
+        return rebuilt
 
 
-def unwrap(env: AnyEnv) -> Unwrapping:
+def _unwrap(env: AnyEnv, kept: Collection[str] | None, blocked: frozenset[str]) -> Unwrapping:
     found = Unwrapping(env)
-    found.env = _strip(env, found, frozenset())
+    found.env = _Stripper(found, kept).strip(env, blocked)
     found.remaining = list(dict.fromkeys(found.remaining))
     return found
+
+
+def unwrap(env: AnyEnv, kept: Collection[str] | None = None) -> Unwrapping:
+    """With the wrappers that a run has `kept`, the env is as that run's actor knows it."""
+    return _unwrap(env, kept, frozenset())
+
+
+def as_given(env: AnyEnv) -> Unwrapping:
+    """For a policy that was trained elsewhere: no wrapper is taken off."""
+    return _unwrap(env, None, frozenset({"obs", "action"}))

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 from td3_serve import Policy, _backends as backends, _core
-from td3_serve._errors import PolicyError, UsageError
+from td3_serve._errors import PolicyError, UsageError, listing
 from td3_serve._guard_summary import guard_summary
 from td3_serve._outputs import Output
-from td3_train import _run_folder as run_folder
-from td3_train._agent import Agent
+from td3_train._actor.trained import TrainedActor, chosen_actor
+from td3_train._agent.agent import Agent, state_of
 from td3_train._exporters.actor import actor_policy
 from td3_train._exporters.contract import read_entries, write_entries
 from td3_train._exporters.header import prefix_from, to_header
@@ -21,7 +21,7 @@ from td3_train._exporters.portable import make_portable, make_static
 from td3_train._exporters.privacy import remove_secrets
 from td3_train._exporters.torchscript import to_torchscript
 from td3_train._reporter import say
-from td3_train._trained import TrainedActor
+from td3_train._run import folder as run_folder
 
 _FORMATS = (".onnx", ".pt", ".h")
 
@@ -38,7 +38,7 @@ def _read_policy(path: Path) -> onnx.ModelProto:
 
 
 def _warn_of_surprises(trained: TrainedActor, checkpoint: str) -> None:
-    if not trained.updates:
+    if not trained.is_trained:
         other = ". The latest may be trained: --checkpoint latest" * (checkpoint == "best")
         warnings.warn(f"this actor is untrained, since it has had no update{other}", stacklevel=3)
     actions = trained.interface.actions
@@ -47,6 +47,33 @@ def _warn_of_surprises(trained: TrainedActor, checkpoint: str) -> None:
             "zero is outside an action's bounds, so its safe action is the nearest bound. To "
             "choose another, put safe_action in the run's config.toml",
             stacklevel=3,
+        )
+
+
+def _name_idle_elements(trained: TrainedActor) -> None:
+    """Those of which training has shown the actor nothing, or little."""
+    config, statistics, seen = (
+        trained.config,
+        trained.statistics,
+        trained.interface.actor_observations,
+    )
+    names = np.array(seen.names or [f"element {i}" for i in range(seen.size)])
+    constant = statistics.is_constant[: seen.size]
+    if constant.any():
+        is_ignored = config.normalize_observations and config.observation_min_std
+        effect = (
+            "the policy ignores them"
+            if is_ignored
+            else "the action for any other value is arbitrary"
+        )
+        warnings.warn(
+            f"these were constant in training, so {effect}: {listing(names[constant].tolist())}",
+            stacklevel=3,
+        )
+    if (rare := (statistics.rarity[: seen.size] > 0) & ~constant).any():
+        say(
+            "These rarely changed in training, and are not scaled up: "
+            f"{listing(names[rare].tolist())}"
         )
 
 
@@ -78,12 +105,19 @@ def export(
     if isinstance(source, Agent):
         if checkpoint:
             raise UsageError("an Agent has no checkpoints to choose from: it is exported as it is")
-        model = actor_policy(source._actor(actor), keep=keep)
+        model = actor_policy(trained := state_of(source).trained(actor), keep=keep)
+        _name_idle_elements(trained)
     elif run_folder.is_training_output(Path(source)):
-        name, file = run_folder.locate(Path(source), checkpoint)
-        trained = TrainedActor.load(file, actor).described_by(Path(source))
+        name, trained = chosen_actor(Path(source), checkpoint, actor)
+        if not (trained.is_trained or checkpoint or name == "given"):
+            raise UsageError(
+                f"the actor of {os.fspath(source)} is untrained, since it has had no update. Train "
+                "on "
+                "with --resume, or export it all the same with --checkpoint latest"
+            )
         say(f"Took the {name} checkpoint: the {actor} actor at step {trained.steps}")
         _warn_of_surprises(trained, name)
+        _name_idle_elements(trained)
         model = actor_policy(trained, name, keep)
     elif checkpoint or actor != "main":
         raise UsageError("--checkpoint and --actor choose within a run, and this is a policy file")

@@ -7,21 +7,21 @@ from importlib.metadata import version
 import numpy as np
 import onnx
 
-from td3_serve._errors import UsageError
+from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Floats
+from td3_train._actor.actor import Actor, ActorController
+from td3_train._actor.trained import TrainedActor
 from td3_train._envs.arguments import EnvArguments
 from td3_train._envs.make import short_name
+from td3_train._envs.spaces import Actions, round_inward
 from td3_train._exporters.contract import ContractDraft, seal
-from td3_train._exporters.graph import GraphBuilder
+from td3_train._exporters.graph import Build
 from td3_train._exporters.safety import Safety
-from td3_train._spaces import round_inward
-from td3_train._trained import TrainedActor
 
 _SAMPLES = 256
 
 
-def _bounds(actor: TrainedActor) -> tuple[Floats, Floats]:
-    actions = actor.interface.actions
+def _bounds(actions: Actions) -> tuple[Floats, Floats]:
     low, high = round_inward(actions.low, actions.high, np.float32)
     for i in np.flatnonzero(low > high):
         raise UsageError(
@@ -30,20 +30,15 @@ def _bounds(actor: TrainedActor) -> tuple[Floats, Floats]:
     return low, high
 
 
-def _graph(actor: TrainedActor) -> onnx.ModelProto:
+def _graph(actor: Actor) -> onnx.ModelProto:
     """The state is: a flag and the last frames, if there is a history; then the previous action."""
-    config, actions = actor.config, actor.interface.actions
-    size, past = actor.interface.observations.size, config.history - 1
+    inputs, actions, build = actor.inputs, actor.actions, Build()
+    graph, size, past = build.graph, inputs.observations.size, inputs.frames - 1
     frames_end = 1 + past * size if past else 0
-    state_size = frames_end + (actions.size if config.previous_action else 0)
-    graph = GraphBuilder()
+    state_size = frames_end + inputs.action_size
 
-    frames = "obs"
-    if config.normalize_observations:
-        # Not folded into the first layer: with a large mean and a small spread, float32 cancels.
-        mean, deviation = actor.statistics.normalizer()
-        frames = graph.node("Div", graph.node("Sub", frames, mean), deviation)
-        frames = graph.clip(frames, -config.observation_clip, config.observation_clip)
+    # Every frame has the same normaliser, so the state holds them normalised.
+    frames = actor.normalizer.picked(range(size)).build(graph, "obs") if actor.normalizer else "obs"
     state = []
     if past:
         # After a reset the flag and the stored frames are zero, so this repeats the first frame.
@@ -53,32 +48,27 @@ def _graph(actor: TrainedActor) -> onnx.ModelProto:
             "Add", graph.columns("state_in", 1, frames_end), graph.join([filling] * past)
         )
         frames = graph.join([stored, frames])
-        state += [graph.node("Max", started, 1), graph.columns(frames, size, config.history * size)]
-    previous = [graph.columns("state_in", frames_end, state_size)] if config.previous_action else []
+        state += [graph.node("Max", started, 1), graph.columns(frames, size, inputs.frames * size)]
+    previous = [graph.columns("state_in", frames_end, state_size)] if inputs.action_size else []
 
-    x = graph.join([frames, *previous])
-    for depth, (weight, bias) in enumerate(actor.network.layers):
-        if depth:
-            x = graph.activate(x, config.actor_activation)
-        x = graph.node(
-            "Gemm", x, weight.detach().cpu().numpy(), bias.detach().cpu().numpy(), transB=1
-        )
-    unit = graph.node("Tanh", x)
+    unit, width = graph.join([frames, *previous]), inputs.size
+    for layer in actor.layers:
+        unit, width = layer.build(build, unit, width), getattr(layer, "gives", width)
 
     scaled = graph.node("Add", graph.node("Mul", unit, actions.half_range), actions.middle)
-    graph.clip(scaled, *_bounds(actor), output="actions")
+    graph.clip(scaled, *_bounds(actions), output="actions")
     if state_size:
-        graph.join(state + ([unit] if config.previous_action else []), output="state_out")
+        graph.join(state + ([unit] if inputs.action_size else []), output="state_out")
     return graph.model(size, actions.size, state_size)
 
 
 def _typical_observations(actor: TrainedActor) -> Floats:
     """Spread like those seen in training. Corners of their range would only saturate the tanh."""
-    statistics = actor.statistics
-    mean, deviation = statistics.normalizer()
-    rows = mean + deviation * np.random.default_rng(0).standard_normal((_SAMPLES, mean.size))
+    statistics, size = actor.statistics, actor.interface.actor_observations.size
+    draws = np.random.default_rng(0).standard_normal((_SAMPLES, statistics.mean.size))
+    rows = statistics.mean + statistics.deviation * draws
     inside = np.clip(rows, statistics.low, statistics.high) if statistics.count[0] > 1 else rows
-    return inside.astype(np.float32)
+    return np.array(inside[:, :size], np.float32)
 
 
 def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
@@ -107,22 +97,30 @@ def actor_policy(
 ) -> onnx.ModelProto:
     """The check actions come from training's own code in float64, not from the graph."""
     interface, statistics = actor.interface, actor.statistics
+    if "NormalizeObservation" in interface.wrappers:
+        raise UsageError(
+            "this actor learnt from the env's NormalizeObservation, whose statistics the run "
+            "lacks: "
+            f"td3 could not take it over among {listing(interface.wrappers)}. Train without that "
+            "wrapper, and set normalize_observations"
+        )
     observations = _typical_observations(actor)
-    exact = actor.in_float64().controller()
+    seen = interface.actor_observations
+    observed = statistics.low[: seen.size], statistics.high[: seen.size]
     draft = ContractDraft(
-        observation_names=interface.observations.names,
-        observation_terms=interface.observations.terms,
-        observation_range=(statistics.low, statistics.high) if statistics.count[0] else None,
+        observation_names=seen.names,
+        observation_terms=seen.terms,
+        observation_range=observed if statistics.count[0] else None,
         action_names=interface.actions.names,
-        action_bounds=_bounds(actor),
+        action_bounds=_bounds(interface.actions),
         safe_action=interface.actions.safe(actor.config),
         period=interface.period,
         source=_source(actor, checkpoint),
         safety=Safety(action_kinds=interface.actions.kinds),
     )
-    actions = np.array([exact(row.astype(np.float64)) for row in observations])
+    actions = ActorController(actor.actor, 1, "float64").episode(observations.astype(np.float64))
     return seal(
-        _graph(actor),
+        _graph(actor.actor),
         draft,
         observations,
         actions,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -115,3 +116,12 @@ class GraphBuilder:
         return helper.make_model(
             graph, producer_name="td3", ir_version=ir_version_for(opsets), opset_imports=opsets
         )
+
+
+@dataclass
+class Build:
+    """A graph under way, and the next state of its recurrent layers so far."""
+
+    graph: GraphBuilder = field(default_factory=GraphBuilder)
+    state: list[str] = field(default_factory=list)
+    state_size: int = 0

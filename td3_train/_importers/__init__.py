@@ -5,7 +5,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -18,15 +18,14 @@ from td3_serve._errors import PolicyError, UsageError
 from td3_serve._guard_summary import guard_summary
 from td3_serve._observation import Doubles
 from td3_serve._outputs import Output
-from td3_train import _run_folder as run_folder
-from td3_train._envs.make import make_env
+from td3_train._envs.make import EnvMaker
 from td3_train._exporters.contract import seal
 from td3_train._importers import conversions, mjlab, spec_normalizer
-from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.decisions import from_actor
 from td3_train._importers.formats import read_source
 from td3_train._importers.network import Network, bounded
-from td3_train._importers.normalizer import Normalizer, normalized
+from td3_train._importers.normalizer import StoredNormalizer, normalized
 from td3_train._importers.options import Options
 from td3_train._importers.processing import processed
 from td3_train._importers.questions import Given, Question
@@ -35,14 +34,15 @@ from td3_train._importers.settle import settled
 from td3_train._importers.spec import Spec, read_spec
 from td3_train._importers.trials import Trials
 from td3_train._reporter import say
+from td3_train._run import folder as run_folder
 
 __all__ = ["Options", "import_policy"]
 
 _SAMPLES = 128
 
 
-def _expect_options_fit(source: Network | Actor, options: Options) -> None:
-    if isinstance(source, Actor):
+def _expect_options_fit(source: Network | StoredActor, options: Options) -> None:
+    if isinstance(source, StoredActor):
         if options.action_output or options.state or options.input_shape:
             raise UsageError(
                 "--action-output, --state and --input-shape are for a graph's ports, and this is a "
@@ -57,7 +57,9 @@ def _expect_options_fit(source: Network | Actor, options: Options) -> None:
         )
     elif options.scaler_file:
         raise UsageError("--normalizer FILE is for checkpoints. Use a spec's [normalizer]")
-    if options.reseal and (isinstance(source, Actor) or "resealed" not in source.draft.source):
+    if options.reseal and (
+        isinstance(source, StoredActor) or "resealed" not in source.draft.source
+    ):
         raise UsageError(
             "--reseal is for an edited policy file, and this has no contract. Leave it out"
         )
@@ -111,15 +113,17 @@ def _completed(network: Network, given: Given, trials: Trials | None) -> Network
     return bounded(network, given.env_bounds)
 
 
-def _normalizer(source: Network | Actor, options: Options, spec: Spec) -> Normalizer | None:
-    own = source.normalizer if isinstance(source, Actor) else None
-    terms = source.terms if isinstance(source, Actor) else source.draft.observation_terms
+def _normalizer(
+    source: Network | StoredActor, options: Options, spec: Spec
+) -> StoredNormalizer | None:
+    own = source.normalizer if isinstance(source, StoredActor) else None
+    terms = source.terms if isinstance(source, StoredActor) else source.draft.observation_terms
     if not spec.normalizer:
         return own
     return spec_normalizer.from_spec(spec.normalizer, options.spec, terms, own)
 
 
-def _from_checkpoint(actor: Actor, given: Given, trials: Trials | None) -> Network:
+def _from_checkpoint(actor: StoredActor, given: Given, trials: Trials | None) -> Network:
     options, spec = given.options, given.spec
     is_answered = spec.normalizer or options.has_no_normalizer
     unnormalized = "\n\nIf observations were not normalised, pass --normalizer none"
@@ -165,7 +169,7 @@ def _import(file: Path, out: Path, options: Options, spec: Spec, trials: Trials 
     source = read_source(data, file, options, sizes)
     _expect_options_fit(source, options)
     given, is_raw = Given(options, spec, trials.bounds if trials else None), False
-    if isinstance(source, Actor):
+    if isinstance(source, StoredActor):
         network = _from_checkpoint(source, given, trials)
     else:
         is_applied = spec.action.rescales or "spec" in source.draft.source
@@ -214,7 +218,7 @@ def import_policy(file: Path, out: Path, options: Options) -> None:
     with ExitStack() as stack:
         trials = None
         if options.env:
-            trials = Trials(options.env, stack.enter_context(closing(make_env(options.env, {}))))
+            trials = Trials(options.env, EnvMaker(options.env, {}, stack).one())
         try:
             data = _import(file, out, options, spec, trials)
             loaded = backends.load(data)

@@ -7,7 +7,7 @@ from td3_serve._errors import PolicyError, UsageError, listing
 from td3_serve._file_kinds import file_kind
 from td3_train._exporters.contract import read_entries
 from td3_train._importers import checkpoints, conversions
-from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.network import Network
 from td3_train._importers.onnx_file import read_model
 from td3_train._importers.onnx_source import read_graph
@@ -17,7 +17,7 @@ from td3_train._importers.sealed import read_sealed
 from td3_train._importers.torchscript import read_torchscript
 
 
-def _archive(data: bytes, path: Path, options: Options, sizes: Sizes) -> Network | Actor:
+def _archive(data: bytes, path: Path, options: Options, sizes: Sizes) -> Network | StoredActor:
     entries = torchscript_archive.unpack(data)
     if {"data", "policy.pth"} <= entries.keys():
         return checkpoints.read_sb3(entries, path, options.scaler_file)
@@ -34,8 +34,8 @@ def _archive(data: bytes, path: Path, options: Options, sizes: Sizes) -> Network
     )
 
 
-def read_source(data: bytes, path: Path, options: Options, sizes: Sizes) -> Network | Actor:
-    """A Network where the file has a graph; an Actor where it has only weights."""
+def read_source(data: bytes, path: Path, options: Options, sizes: Sizes) -> Network | StoredActor:
+    """A Network where the file has a graph; a StoredActor where it has only weights."""
     kind = file_kind(data)
     if advice := conversions.for_file(kind, data):
         raise PolicyError(advice)

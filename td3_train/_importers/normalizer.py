@@ -7,6 +7,7 @@ import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
+from td3_train._actor.normalizer import Normalizer
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._importers.network import Controller, Network
 
@@ -28,7 +29,7 @@ FORMULAS = {
 
 
 @dataclass(frozen=True)
-class Normalizer:
+class StoredNormalizer:
     """`epsilon` and `clip` are one number or one for each element. None is the formula's."""
 
     formula: str
@@ -38,7 +39,9 @@ class Normalizer:
     clip: Any = None
 
     @classmethod
-    def of_variance(cls, formula: str, mean: Any, variance: Any, **constants: Any) -> "Normalizer":
+    def of_variance(
+        cls, formula: str, mean: Any, variance: Any, **constants: Any
+    ) -> "StoredNormalizer":
         with np.errstate(invalid="ignore"):
             deviation = np.sqrt(np.asarray(variance))
         return cls(formula, np.asarray(mean), deviation, **constants)
@@ -57,7 +60,7 @@ class Normalizer:
         return FORMULAS[self.formula].clip if self.clip is None else self.clip
 
 
-def normalized(network: Network, normalizer: Normalizer | None) -> Network:
+def normalized(network: Network, normalizer: StoredNormalizer | None) -> Network:
     if normalizer is None:
         return network
     mean, divisor, limit = normalizer.mean, normalizer.divisor, normalizer.limit
@@ -73,16 +76,12 @@ def normalized(network: Network, normalizer: Normalizer | None) -> Network:
             f"the normaliser has the mean {mean[i]:g} and the divisor {divisor[i]:g} for element "
             f"{i}"
         )
-    graph = GraphBuilder()
-    # Not folded into the first layer: with a large mean and a small spread, float32 cancels.
-    value = graph.node("Div", graph.node("Sub", "obs", mean), divisor)
-    action, state = network.run_in(
-        graph, graph.clip(value, -limit, limit) if np.isfinite(limit).any() else value
-    )
+    graph, shared = GraphBuilder(), Normalizer(mean, divisor, np.broadcast_to(limit, mean.shape))
+    action, state = network.run_in(graph, shared.build(graph, "obs"))
 
     def reference() -> Controller:
         inner = network.reference()
-        return lambda obs: inner(np.clip((obs - mean) / divisor, -limit, limit))
+        return lambda obs: inner(shared(obs))
 
     model = network.wrapped(graph, action, state)
     return replace(network, model=model, reference=reference, typical=(mean, divisor)).noting(

@@ -15,6 +15,7 @@ from td3_serve import _core
 from td3_serve._backends.onnx_runtime import open_session
 from td3_serve._errors import PolicyError
 from td3_serve._observation import Doubles
+from td3_train._envs.spaces import element_names
 from td3_train._exporters import walk
 from td3_train._exporters.contract import ContractDraft
 from td3_train._exporters.graph import GraphBuilder
@@ -24,7 +25,6 @@ from td3_train._importers.options import Options
 from td3_train._importers.ports import Input, Ports, choose_ports, probe_feed, read_inputs
 from td3_train._importers.rows import keeps_rows_apart
 from td3_train._reporter import say
-from td3_train._spaces import element_names
 
 
 def _episode(runtime: Any, inputs: list[Input], ports: Ports) -> Controller:

@@ -6,7 +6,7 @@ import numpy as np
 
 from td3_serve._errors import PolicyError, UsageError
 from td3_train._exporters.ranges import action_range
-from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.network import Network, bounded, rescaled, scaled
 from td3_train._importers.questions import Given, Question, Unsettled
 from td3_train._importers.spec import Spec
@@ -16,7 +16,7 @@ def is_unit(bounds: Any) -> bool:
     return bounds is not None and bool(np.allclose(bounds, [[-1], [1]], rtol=0, atol=1e-6))
 
 
-def _ask_for_bounds(actor: Actor | None, spec: Spec) -> Question:
+def _ask_for_bounds(actor: StoredActor | None, spec: Spec) -> Question:
     if spec.action.rescales:
         return Question(
             "the bounds of the env's action space, before the spec's scale. Give them as raw_clip "
@@ -42,7 +42,9 @@ def _ask_for_rescale(cause: str) -> Unsettled:
     )
 
 
-def actor_to_bounds(actor: Actor, network: Network, given: Given, is_squashed: bool) -> Network:
+def actor_to_bounds(
+    actor: StoredActor, network: Network, given: Given, is_squashed: bool
+) -> Network:
     """The library's last step. `is_squashed` says that the network gives -1 to 1."""
     options, size = given.options, network.action_size
     bounds, rescales = given.bounds(size), options.rescale

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from td3_serve import _core
 from td3_serve._errors import UsageError, did_you_mean
 from td3_serve._observation import Doubles
-from td3_train._config import ActionKind
+from td3_train._config.schema import ActionKind
+from td3_train._config.settings import read_toml
 from td3_train._importers.network import Bounds
-from td3_train._settings import read_toml
 
 Number = Annotated[float, Field(allow_inf_nan=False, ge=-3e38, le=3e38)]
 Numbers = Number | list[Number]

@@ -10,7 +10,7 @@ import numpy as np
 from td3_serve import _core
 from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Doubles
-from td3_train._importers.normalizer import FORMULAS, Normalizer
+from td3_train._importers.normalizer import FORMULAS, StoredNormalizer
 from td3_train._importers.spec import Statistics
 
 _ARRAYS, _CONSTANTS = ("mean", "var", "std"), ("epsilon", "clip")
@@ -28,13 +28,13 @@ def _read_arrays(path: Path) -> dict[str, Doubles]:
         raise UsageError(f"{path} is not an .npz file of numbers: {error}") from None
 
 
-def _whole(formula: str, numbers: Mapping[str, Doubles], prefix: str = "") -> Normalizer:
+def _whole(formula: str, numbers: Mapping[str, Doubles], prefix: str = "") -> StoredNormalizer:
     mean, variance, deviation = (numbers.get(prefix + name) for name in _ARRAYS)
     constants = {name: numbers[name] for name in _CONSTANTS if name in numbers}
     if mean is not None and deviation is not None:
-        return Normalizer(formula, mean, deviation, **constants)
+        return StoredNormalizer(formula, mean, deviation, **constants)
     if mean is not None and variance is not None:
-        return Normalizer.of_variance(formula, mean, variance, **constants)
+        return StoredNormalizer.of_variance(formula, mean, variance, **constants)
     raise UsageError(
         "[normalizer] needs mean, and var or std, as lists or in its file. If observations were "
         'not normalised, give only formula = "none"'
@@ -43,7 +43,7 @@ def _whole(formula: str, numbers: Mapping[str, Doubles], prefix: str = "") -> No
 
 def _by_term(
     formula: str, numbers: Mapping[str, Doubles], terms: Sequence[tuple[str, int]]
-) -> Normalizer:
+) -> StoredNormalizer:
     """A term without statistics passes as it is, and is not clipped."""
     covered = {name.rpartition("/")[0] for name in numbers if "/" in name}
     if unknown := covered - dict(terms).keys():
@@ -59,12 +59,15 @@ def _by_term(
         values = (part.mean, part.divisor, part.limit) if part else (0, 1, np.inf)
         columns.append([np.broadcast_to(each, size) for each in values])
     mean, divisor, limit = np.concatenate(columns, axis=1)
-    return Normalizer("standard", mean, divisor, clip=limit)
+    return StoredNormalizer("standard", mean, divisor, clip=limit)
 
 
 def from_spec(
-    table: Statistics, spec: Path | None, terms: Sequence[tuple[str, int]], own: Normalizer | None
-) -> Normalizer | None:
+    table: Statistics,
+    spec: Path | None,
+    terms: Sequence[tuple[str, int]],
+    own: StoredNormalizer | None,
+) -> StoredNormalizer | None:
     """`own` is the source's, whose epsilon and clip the table may replace."""
     path = spec.parent / table.file.replace("\\", "/") if spec and table.file else None
     given = table.model_dump(exclude={"formula", "file"}, exclude_none=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
+from td3_train._envs.spaces import element_names
 from td3_train._exporters.graph import GraphBuilder, is_batched
 from td3_train._importers.network import Bounds, Controller, Network, finish
 from td3_train._importers.spec import (
@@ -21,7 +22,6 @@ from td3_train._importers.spec import (
     limits,
     per_element,
 )
-from td3_train._spaces import element_names
 
 # A term's number, and its age in steps.
 _Slot = tuple[int, int]

@@ -9,16 +9,17 @@ import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
-from td3_train._envs import AnyEnv, single_spaces
+from td3_train._envs.batch import EnvBatch
 from td3_train._envs.facts import read_facts
-from td3_train._envs.make import short_name
-from td3_train._envs.stream import Stream
-from td3_train._envs.wrappers import Unwrapping
-from td3_train._episodes import run_episodes
+from td3_train._envs.forms import AnyEnv, single_spaces
+from td3_train._envs.interface import checked_kinds
+from td3_train._envs.make import batch_of, short_name
+from td3_train._envs.spaces import Actions, Observations, Reader
+from td3_train._envs.wrappers import Unwrapping, as_given
 from td3_train._errors import TrainingError
+from td3_train._evaluate.episodes import Episodes, RowByRow
 from td3_train._importers.network import Bounds, Controller, Network, open_ended
 from td3_train._reporter import say
-from td3_train._spaces import Actions, Observations, checked_kinds
 
 Choice = TypeVar("Choice")
 
@@ -59,7 +60,7 @@ class Trials:
                 + both * (size == 2 * self._actions.size)
             )
 
-    def _stream(self, network: Network) -> Stream:
+    def _envs(self, network: Network) -> EnvBatch:
         ours, terms = self.observations, tuple(network.draft.observation_terms)
         if ours.size != network.observation_size:
             raise UsageError(
@@ -67,17 +68,17 @@ class Trials:
                 f"{network.observation_size}"
             )
         if ours.terms and dict(ours.terms) == dict(terms):
-            return Stream(self._env, Observations(ours.size, terms).flatten)
+            return batch_of([as_given(self._env)], Reader(ours, Observations(ours.size, terms)))
         if ours.terms and terms and [n for _, n in terms] != [n for _, n in ours.terms]:
             raise UsageError(
                 f"the env's observations are {dict(ours.terms)}, but the policy's are {dict(terms)}"
             )
-        return Stream(self._env, ours.flatten)
+        return batch_of([as_given(self._env)], Reader(ours, ours))
 
     def _returns(self, network: Network, seed: int) -> list[float]:
-        stream = self._stream(network)
+        envs, episodes = self._envs(network), Episodes(_ROUND, _MAX_STEPS)
         try:
-            return run_episodes(stream, network.reference, _ROUND, seed, _MAX_STEPS).returns
+            return episodes.run(envs, RowByRow(network.reference), seed).result().returns
         except TrainingError:  # a wrong candidate may well diverge
             return [-np.inf] * _ROUND
 
@@ -119,7 +120,11 @@ class Trials:
 
             return record
 
-        result = run_episodes(self._stream(network), recording, _RANGE_EPISODES, 0, _MAX_STEPS)
+        result = (
+            Episodes(_RANGE_EPISODES, _MAX_STEPS)
+            .run(self._envs(network), RowByRow(recording), 0)
+            .result()
+        )
         say(f"Mean return {result.mean_return:.1f} over {_RANGE_EPISODES} episodes of {self._name}")
         seen = np.concatenate(episodes).astype(np.float32)
         draft, facts = network.draft, read_facts(Unwrapping(self._env))

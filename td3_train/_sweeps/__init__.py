@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from td3_serve._errors import UsageError
-from td3_train import _run_folder as run_folder
 from td3_train._cluster import require_ray
-from td3_train._config import warmup
+from td3_train._config.schema import warmup
+from td3_train._config.settings import PathLike, Settings, as_paths, gather, merge
 from td3_train._envs.make import short_name
 from td3_train._reporter import Reporter
-from td3_train._settings import PathLike, Settings, gather, merge
+from td3_train._run import folder as run_folder
 from td3_train._sweeps.record import Record, as_text, begun, first_difference
 from td3_train._sweeps.summary import SWEEP_FILES, Summary, summarize, write_files
 from td3_train._sweeps.variants import combine
@@ -31,7 +32,7 @@ def sweep(
     search: PathLike | None = None,
     stop_early: bool = False,
     config: PathLike | None = None,
-    data: PathLike | None = None,
+    data: PathLike | Sequence[PathLike] | None = None,
     out: PathLike | None = None,
     resume: bool = False,
     address: str | None = None,
@@ -50,7 +51,7 @@ def sweep(
         variants=_plain(combine(grid or {}, Path(search) if search else None)),
         seeds=_SEEDS if seeds is None else seeds,
         stop_early=stop_early,
-        data=str(Path(data).resolve()) if data else None,
+        data=[str(file.resolve()) for file in as_paths(data)],
     )
     folder = Path(out) if out else _default_folder(given)
     with ExitStack() as stack:
@@ -98,7 +99,7 @@ def _amended(folder: Path, wanted: Record, seeds: int | None) -> Record:
     changed = {
         "--grid or --search": wanted.variants not in ([{}], record.variants),
         "--stop-early": wanted.stop_early and not record.stop_early,
-        "--data": Path(amended.data or "").name != Path(record.data or "").name,
+        "--data": [Path(f).name for f in amended.data] != [Path(f).name for f in record.data],
     }
     if option := next(filter(changed.get, changed), None):
         raise UsageError(f"the sweep started with another {option}. Leave it as it was, {_ELSE}")
@@ -136,9 +137,9 @@ def _run(
 
     contenders = record.contenders()
     expect_free()
-    data = Path(record.data) if record.data and not all(begun(folder, contenders)) else None
-    if data and not data.is_file():
-        raise UsageError(f"there is no data file {data}")
+    data = [] if all(begun(folder, contenders)) else as_paths(record.data)
+    for file in filterfalse(Path.is_file, data):
+        raise UsageError(f"there is no data file {file}")
 
     from td3_train._cluster.session import connected, expect_room
     from td3_train._sweeps import tuning

@@ -11,8 +11,8 @@ from typing import Any
 import ray
 
 from td3_serve._files import replacing
-from td3_train import _run_folder as run_folder
-from td3_train._metrics import EVENTS
+from td3_train._run import folder as run_folder
+from td3_train._run.metrics import EVENTS
 
 _PIECE_BYTES = 32 << 20
 # The checkpoint comes last, as in training: rows of metrics beyond it are dropped on resume.

@@ -11,14 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from td3_serve._errors import UsageError, listing
 from td3_serve._files import write_atomically
-from td3_train._config import INCIDENTAL, Config, first_update
+from td3_train._config.schema import BEFORE_THE_SETTING, INCIDENTAL, Config, first_update
+from td3_train._config.settings import Settings, as_layer, merge, resolve, to_toml
 from td3_train._envs.make import short_name
 from td3_train._errors import newer_content, newer_format
-from td3_train._run_folder import SWEEP, holds_run
-from td3_train._settings import Settings, as_layer, merge, resolve, to_toml
+from td3_train._run.folder import SWEEP, holds_run
 from td3_train._sweeps.variants import MOST_TRIALS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # With early stopping, the worse half of the settings stops at each of these shares of the learning.
 _CUTS = (1 / 4, 1 / 2)
 
@@ -83,7 +83,7 @@ class Record(BaseModel):
     variants: Annotated[list[dict[str, JsonValue]], Field(min_length=1)]
     seeds: int
     stop_early: bool
-    data: str | None
+    data: list[str]
     # By variant, once the steps may have changed. Until then, they follow from the settings.
     warmups: list[int] = []
     outcomes: dict[str, Outcome] = {}
@@ -102,7 +102,7 @@ class Record(BaseModel):
             elif unknown := _unknown_names(document):
                 refusal = newer_content(path, listing(unknown))
             else:
-                return cls.model_validate(document)
+                return cls.model_validate(_from_version_1(document) if version == 1 else document)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             refusal = (
@@ -150,6 +150,13 @@ class Record(BaseModel):
                 raise UsageError(f"{labels[key]} and {label} are the same. Leave one out")
             labels[key] = label
         return configs
+
+
+def _from_version_1(document: Any) -> Any:
+    """Its trials go on by the settings that they began with."""
+    data = [document["data"]] if document["data"] else []
+    settings = BEFORE_THE_SETTING | document["settings"]
+    return document | {"format_version": FORMAT_VERSION, "data": data, "settings": settings}
 
 
 def _unknown_names(document: Any) -> list[str]:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from td3_serve._errors import UsageError, printable
-from td3_train import _run_folder as run_folder
-from td3_train._config import Config
+from td3_train._config.schema import Config
 from td3_train._reporter import Reporter
+from td3_train._run import folder as run_folder
 from td3_train._sweeps import tuning
 from td3_train._sweeps.ranking import Standing, in_order
 from td3_train._sweeps.record import Contender, Outcome, Record

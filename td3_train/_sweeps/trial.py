@@ -11,14 +11,14 @@ import ray
 
 from td3_serve._errors import Td3Error, UsageError
 from td3_serve._files import fingerprint
-from td3_train import _run_folder as run_folder
-from td3_train._checkpoint import read_header
 from td3_train._cluster.session import session_folder
 from td3_train._cluster.shipment import Shipment
-from td3_train._config import Config
+from td3_train._config.schema import Config
+from td3_train._config.settings import Settings, resolve, to_toml
 from td3_train._envs.make import describe_failure
-from td3_train._metrics import read_metrics
-from td3_train._settings import Settings, resolve, to_toml
+from td3_train._run import folder as run_folder
+from td3_train._run.checkpoint import read_header, read_state
+from td3_train._run.metrics import read_metrics
 from td3_train._sweeps.depot import Copy
 from td3_train._sweeps.record import first_difference
 
@@ -36,26 +36,30 @@ class Leg:
 
 @dataclass(frozen=True)
 class Site:
-    """What all trials share. `data` is the logged data's path at home, and its bytes."""
+    """What all trials share. `data` has the logs' paths at home, and `contents` their bytes."""
 
     folder: Path
     shipment: Shipment
     depot: Any
-    data: tuple[Path, Any] | None
+    data: list[Path]
+    contents: list[Any]
 
 
 def _expect_same(leg: Leg, found: Config) -> None:
     # The env's own wrapper may have turned normalisation on.
-    wanted = resolve({"normalize_observations": found.normalize_observations} | leg.settings)
+    implied = {
+        name: getattr(found, name) for name in ("normalize_observations", "observation_clip")
+    }
+    wanted = resolve(implied | leg.settings)
     if name := first_difference(found, wanted):
         raise UsageError(f"its folder holds another run, whose {name} is {getattr(found, name)!r}")
 
 
 def _train(
-    leg: Leg, env: str, folder: Path, data: Path | None, on_save: Callable[[Config], None]
+    leg: Leg, env: str, folder: Path, data: list[Path], on_save: Callable[[Config], None]
 ) -> dict[str, Any]:
-    from td3_train._loop import Progress
-    from td3_train._trainer import train
+    from td3_train._run.loop import Progress
+    from td3_train._run.train import train
 
     latest = folder / run_folder.LATEST
     seen, config = fingerprint(latest), None
@@ -84,14 +88,16 @@ def _train(
     rows = [row for row in read_metrics(folder) if "eval_return" in row]
     if not (reached := [row for row in rows if row["step"] >= leg.until]):
         raise UsageError(f"its metrics.csv has no evaluation from step {leg.until} on")
-    return {"return": reached[0]["eval_return"], "best": max(row["eval_return"] for row in rows)}
+    best = read_state(folder / run_folder.BEST)["eval_return"]
+    return {"return": reached[0]["eval_return"], "best": best}
 
 
 def _train_away(leg: Leg, site: Site, env: str, scratch: Path) -> dict[str, Any]:
-    folder, data = scratch / "run", None
+    folder, data = scratch / "run", []
     copy = Copy(site.depot, leg.run, folder)
-    if site.data and not run_folder.holds_run(folder):
-        (data := scratch / site.data[0].name).write_bytes(ray.get(site.data[1]))
+    for number, contents in enumerate([] if run_folder.holds_run(folder) else site.contents):
+        (file := scratch / f"{number}-{site.data[number].name}").write_bytes(ray.get(contents))
+        data.append(file)
 
     def send(config: Config) -> None:
         copy.send(to_toml(config.model_copy(update={"env": site.shipment.env})).encode())
@@ -106,8 +112,7 @@ def run_leg(choice: dict[str, int], legs: list[Leg], site: Site) -> dict[str, An
         try:
             env = site.shipment.open()
             if site.shipment.is_at_home:
-                data = site.data[0] if site.data else None
-                result = _train(leg, env, site.folder / leg.run, data, lambda _: None)
+                result = _train(leg, env, site.folder / leg.run, site.data, lambda _: None)
             else:
                 with tempfile.TemporaryDirectory(dir=session_folder()) as scratch:
                     result = _train_away(leg, site, env, Path(scratch))

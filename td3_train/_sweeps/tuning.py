@@ -30,15 +30,15 @@ Report = Callable[[Leg, dict[str, Any]], None]
 
 
 @contextmanager
-def opened_site(folder: Path, env: str, data: Path | None) -> Iterator[Site]:
-    shipment, contents = Shipment.of(env, but=data), None
+def opened_site(folder: Path, env: str, data: list[Path]) -> Iterator[Site]:
+    shipment, contents = Shipment.of(env, but=data), list[Any]()
     depot: Any = None
     if not is_private():
         here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
         depot = ray.remote(Depot).options(num_cpus=0, scheduling_strategy=here).remote(folder)
-        contents = ray.put(data.read_bytes()) if data else None
+        contents = [ray.put(file.read_bytes()) for file in data]
     try:
-        yield Site(folder, shipment, depot, (data, contents) if data else None)
+        yield Site(folder, shipment, depot, data, contents)
     finally:
         if depot:
             ray.kill(depot)

@@ -13,7 +13,7 @@ from scipy import stats
 
 from td3_serve._errors import UsageError
 from td3_train import sweep, train
-from td3_train._plot import curves
+from td3_train._evaluate.plot import curves
 from td3_train._reporter import Reporter
 from td3_train._sweeps import _amended, summary, tuning
 from td3_train._sweeps.depot import Depot
@@ -34,9 +34,7 @@ env_kwargs.g = { choice = [9, 10] }
 
 def record(variants, seeds=3, stop_early=False, **settings):
     settings = {"env": "Pendulum-v1", "steps": 1000} | settings
-    return Record(
-        settings=settings, variants=variants, seeds=seeds, stop_early=stop_early, data=None
-    )
+    return Record(settings=settings, variants=variants, seeds=seeds, stop_early=stop_early, data=[])
 
 
 def begin(record, folder):
@@ -186,7 +184,7 @@ def test_a_sweep_stays_what_it_started_as(tmp_path, options, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"format_version": 2}', "newer"), ('{"format_version": 1}', "damaged"), ("[", "damaged")],
+    [('{"format_version": 3}', "newer"), ('{"format_version": 1}', "damaged"), ("[", "damaged")],
 )
 def test_a_record_that_cannot_be_read_is_explained(tmp_path, text, message):
     (tmp_path / "sweep.json").write_text(text)
@@ -198,7 +196,7 @@ def test_a_record_that_cannot_be_read_is_explained(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2, "scheduler": "x", "settings": 0}, "format 2, which is newer"),
+        ({"format_version": 3, "scheduler": "x", "settings": 0}, "format 3, which is newer"),
         ({"scheduler": "x"}, "newer td3.*'scheduler'"),
         ({"settings": {"env": "Pendulum-v1", "dropout": 0.1}}, "newer td3.*'dropout'"),
         ({"variants": [{"dropout": 0.1}]}, "newer td3.*'dropout'"),

@@ -18,9 +18,9 @@ from td3_serve._errors import UsageError
 from td3_train import export, sweep, train
 from td3_train._cluster import shipment
 from td3_train._cluster.session import connected
-from td3_train._evaluate import evaluate
-from td3_train._metrics import read_metrics
-from td3_train._plot import curves
+from td3_train._evaluate.command import evaluate_and_report as evaluate
+from td3_train._evaluate.plot import curves
+from td3_train._run.metrics import read_metrics
 
 
 def flags(lab, **env_kwargs):
@@ -147,8 +147,12 @@ def test_only_an_envs_sources_are_sent_and_only_so_much(lab):
     for name in (".secret", ".git/x", "venv/pyvenv.cfg", "runs/a/latest.safetensors", "log.npz"):
         (lab / name).parent.mkdir(parents=True, exist_ok=True)
         (lab / name).touch()
-    assert set(shipment._pack(lab, lab / "log.npz")) == {"arm.py", "beside.py", "assets/length.txt"}
+    assert set(shipment._pack(lab, [lab / "log.npz"])) == {
+        "arm.py",
+        "beside.py",
+        "assets/length.txt",
+    }
     with (lab / "video").open("wb") as file:
         file.truncate(10**10)
     with pytest.raises(UsageError, match="a folder of its own"):
-        shipment._pack(lab, None)
+        shipment._pack(lab, [])

@@ -15,10 +15,11 @@ from lab_envs import events
 
 from td3_serve._errors import UsageError
 from td3_train import Agent, TrainingError, sweep, train
+from td3_train._agent.agent import state_of
 from td3_train._cluster.session import connected
-from td3_train._cluster.worker import Weights, Worker
-from td3_train._evaluate import evaluate
-from td3_train._metrics import read_metrics
+from td3_train._collect.worker import Worker
+from td3_train._evaluate.command import evaluate_and_report as evaluate
+from td3_train._run.metrics import read_metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -36,19 +37,20 @@ def test_a_worker_acts_as_the_agent_would(run, activation):
         **SMALL | seen | {"warmup_steps": 0, "exploration_noise": 0, "worker_steps": 210},
         **{"actor_activation": activation, "normalize_observations": True, "executor": "torch"},
     )
-    agent._learner.optimistic_actor.layers[-1][1].data.add_(0.5)
-    agent._experience.statistics = run.agent._experience.statistics
-    chunk = Worker(agent.config, agent._interface, Here(), 0).collect(Weights.of(agent), 0)
-    steps = list(chunk.transitions(0))
-    assert len(steps) == 210
-    for step in steps:
-        np.testing.assert_allclose(step.action, agent.act(step.obs), atol=1e-5)
-        if step.truncated:
+    state_of(agent).learner.optimistic_actor.layers[-1][1].data.add_(0.5)
+    state = state_of(agent)
+    state.experience.statistics.restore(state_of(run.agent).experience.statistics.arrays())
+    actors = [state.trained(which).actor for which in ("main", "optimistic")]
+    batches = Worker(agent.config, state.interface, Here(), 0).collect(actors, 0).batches(0, 999)
+    assert len(batches) == 210
+    for steps in batches:
+        np.testing.assert_allclose(steps.action[0], agent.act(steps.obs[0]), atol=1e-5)
+        if steps.truncated[0]:
             agent.reset()
 
 
 def test_a_worker_loads_no_torch():
-    program = "import sys, td3_train._cluster.worker; sys.exit('torch' in sys.modules)"
+    program = "import sys, td3_train._collect.worker; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -22,7 +22,7 @@ import td3_serve.server
 import td3_train
 from td3_serve._recording import Header
 from td3_train._cli import app
-from td3_train._presets import PRESETS
+from td3_train._config.presets import PRESETS
 
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = [td3_serve, td3_serve.realtime, td3_serve.server, td3_train]

@@ -12,12 +12,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from agents import buffer_of
 from graphs import episode
+from mid_episode import feed
 from programs import td3
 
 from td3_serve import Fault, Policy, PolicyError, UsageError, read_recording
 from td3_train import Agent, export, sweep, train
-from td3_train._plot import curves
+from td3_train._evaluate.plot import curves
+from td3_train._sweeps.record import Record
 
 FILES = Path(__file__).with_name("version1")
 EXPECTED = json.loads((FILES / "expected.json").read_text())
@@ -115,3 +118,15 @@ def test_a_newer_recording_is_refused_as_such(tmp_path):
     (tmp_path / "new.td3rec").write_bytes(b"TD3REC\r\n" + struct.pack("<I", 2))
     with pytest.raises(UsageError, match=r"newer.*Upgrade"):
         read_recording(tmp_path / "new.td3rec")
+
+
+def test_an_agent_in_mid_episode_goes_on_by_the_settings_that_it_had():
+    """Its actor sees the privileged term too, and its constant element is scaled up."""
+    agent, expected = Agent.load(FILES / "agent.safetensors"), np.load(FILES / "agent.npz")
+    assert agent.config.observation_min_std == 0
+    np.testing.assert_allclose(feed(agent, range(9, 14)), expected["actions"], atol=1e-5)
+    np.testing.assert_allclose(buffer_of(agent).on_host(), expected["buffer"], atol=1e-5)
+
+
+def test_more_seeds_of_the_sweep_get_the_settings_that_it_began_with(stored):
+    assert {c.config.observation_min_std for c in Record.read(stored / "sweep").contenders()} == {0}

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 import tensor_envs
 import torch
-from agents import SMALL
+from agents import SMALL, buffer_of, small_agent, stored
 from gymnasium.vector import AutoresetMode
 from tensor_envs import Drift, SingleTensors, VectorTensors, arrays
+from torch.utils._pytree import tree_map
 
 from td3_train import export, train
+from td3_train._agent.agent import state_of
 from td3_train._errors import TransitionError
-from td3_train._evaluate import evaluate
+from td3_train._evaluate.command import evaluate_and_report as evaluate
 
 # The actor stands still and does not explore, so that the actions are a function of the env.
 STILL = SMALL | {
@@ -20,13 +22,12 @@ STILL = SMALL | {
 }
 MEMORY = {"history": 3, "previous_action": True, "normalize_observations": True, "n_step": 3}
 
-pytestmark = pytest.mark.filterwarnings("ignore:the actor is untrained")
+pytestmark = pytest.mark.filterwarnings("ignore:.* actor is untrained")
 
 
 def assert_same_experience(ours, reference):
-    reference.agent.reset()
-    actual, expected = (run.agent._experience for run in (ours, reference))
-    assert actual.buffer.added == expected.buffer.added == ours.agent.steps == 61
+    actual, expected = (state_of(run.agent).experience for run in (ours, reference))
+    assert (actual.buffer.added, ours.agent.steps) == (expected.buffer.added, 61)
     np.testing.assert_allclose(actual.buffer.on_host(), expected.buffer.on_host(), atol=1e-4)
     for name, array in expected.statistics.arrays().items():
         np.testing.assert_allclose(actual.statistics.arrays()[name], array, rtol=1e-4, atol=1e-5)
@@ -57,7 +58,9 @@ def test_warm_up_and_exploration_draw_the_same_noise(device, tmp_path, noise_kin
         train(env, out=tmp_path / "a", **options | {"device": "cuda"}),
         train(arrays("SameStep"), out=tmp_path / "b", **options),
     ]
-    np.testing.assert_allclose(*(run.agent._experience.buffer.on_host() for run in runs), atol=1e-4)
+    np.testing.assert_allclose(
+        *(state_of(run.agent).experience.buffer.on_host() for run in runs), atol=1e-4
+    )
 
 
 def test_no_row_of_observations_or_actions_comes_to_the_host(device, tmp_path, monkeypatch):
@@ -76,8 +79,8 @@ def test_no_row_of_observations_or_actions_comes_to_the_host(device, tmp_path, m
     env = Many(arrays(count=5), device)
     options = STILL | MEMORY | {"learning_starts": 20, "device": "cuda"}
     assert train(env, out=tmp_path, callback=watch, **options).agent.updates == 42
-    # The reward and two flags of five envs, and four statistics of three elements.
-    assert shapes == {(3, 5), (4, 3)}
+    # The reward and two flags of five envs, and six statistics of three elements.
+    assert shapes == {(3, 5), (6, 3)}
 
 
 @pytest.mark.parametrize(
@@ -97,8 +100,9 @@ def test_a_run_resumes_and_is_evaluated_as_run_and_as_file(device, tmp_path):
     train(name, out=tmp_path / "run", **options)
     with pytest.warns(UserWarning, match="starts again"):
         run = train(out=tmp_path / "run", resume=True, steps=90, progress=False)
-    assert run.agent._experience.buffer.added == 90
-    file = export(run, tmp_path / "p.pt")
+    run.agent.reset()
+    assert state_of(run.agent).experience.buffer.added == 90
+    file = export(run, tmp_path / "p.pt", checkpoint="best")
     expected = evaluate(file, env=f"{tensor_envs.__file__}:arrays", episodes=5)["returns"]
     actual = evaluate(run.path, episodes=5, device="cuda")["returns"]
     assert actual == pytest.approx(expected, abs=1e-4)
@@ -109,7 +113,11 @@ def test_a_run_resumes_and_is_evaluated_as_run_and_as_file(device, tmp_path):
 
 
 def test_a_file_is_evaluated_on_an_env_with_tensors_on_the_cpu(tmp_path):
-    file = export(train(arrays(), out=tmp_path / "run", **STILL | MEMORY), tmp_path / "p.onnx")
+    file = export(
+        train(arrays(), out=tmp_path / "run", **STILL | MEMORY),
+        tmp_path / "p.onnx",
+        checkpoint="best",
+    )
     ours, expected = (
         evaluate(file, env=f"{tensor_envs.__file__}:{name}", episodes=5)["returns"]
         for name in ("tensors", "arrays")
@@ -117,11 +125,12 @@ def test_a_file_is_evaluated_on_an_env_with_tensors_on_the_cpu(tmp_path):
     assert ours == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_final_observation_that_the_reset_overwrote_is_noticed(device, tmp_path):
+def test_a_step_whose_final_observation_the_reset_overwrote_is_left_out(device, tmp_path):
     env = VectorTensors(arrays("SameStep"), device)
     env.finals = lambda _: env.kept
-    with pytest.warns(UserWarning, match="the reset has overwritten it"):
-        train(env, out=tmp_path, **STILL | {"device": "cuda"})
+    agent = train(env, out=tmp_path, **STILL | {"device": "cuda"}).agent
+    before, after, discounts = map(np.array, stored(agent, "obs", "next_obs", "discount"))
+    assert set((after - before)[discounts > 0, 2]) == {1}  # the age
 
 
 def test_the_reward_of_a_dummy_row_does_not_count(device, tmp_path):
@@ -132,3 +141,32 @@ def test_the_reward_of_a_dummy_row_does_not_count(device, tmp_path):
 
     ours = train(Unknown(arrays(), device), out=tmp_path / "a", **STILL | {"device": "cuda"})
     assert_same_experience(ours, train(arrays(), out=tmp_path / "b", **STILL))
+
+
+def test_a_checkpoint_changes_nothing_that_is_learnt(device, tmp_path):
+    options = STILL | MEMORY | {"learning_starts": 20, "device": "cuda"}
+    often, once = (
+        train(VectorTensors(arrays(), device), out=tmp_path / str(n), checkpoint_every=n, **options)
+        for n in (1, 1000)
+    )
+    assert stored(often.agent) == stored(once.agent)
+
+
+def test_an_agent_takes_a_batch_of_tensors_as_it_takes_arrays(device):
+    spaces = Drift.observation_space, Drift.action_space
+    ours, reference = (small_agent(*spaces, **MEMORY, device=name) for name in ("cuda", "cpu"))
+    for agent, env in (
+        (ours, VectorTensors(arrays("Disabled"), device)),
+        (reference, arrays("Disabled")),
+    ):
+        obs = env.reset(seed=5)[0]
+        for _ in range(9):
+            before = tree_map(lambda x: x * 1, obs)
+            action = agent.act(obs)
+            obs, *outcome, _ = env.step(action)
+            agent.observe(before, action, outcome[0], obs, *outcome[1:])
+            ended = np.array((outcome[1] | outcome[2]).tolist())
+            obs = env.reset(options={"reset_mask": ended})[0] if ended.any() else obs
+    np.testing.assert_allclose(
+        *(buffer_of(each).on_host() for each in (ours, reference)), atol=1e-4
+    )

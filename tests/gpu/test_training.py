@@ -7,15 +7,17 @@ import gpus
 import numpy as np
 import pytest
 import torch
-from agents import SMALL, uneven_agent
+from agents import SMALL, box, small_agent, uneven_agent
 from graphs import normal
+from gymnasium.spaces import Box, Dict
 
 from td3_serve import Runner
 from td3_train import Agent, export, train
+from td3_train._agent.agent import state_of
+from td3_train._config.presets import PRESETS
 from td3_train._errors import TrainingError
-from td3_train._losses import Losses
-from td3_train._metrics import read_metrics
-from td3_train._presets import PRESETS
+from td3_train._learn.losses import Losses
+from td3_train._run.metrics import read_metrics
 
 STARTS = {"learning_starts": 20, "buffer_size": 30}
 
@@ -36,7 +38,9 @@ def numbers(losses):
 
 
 def weights(agent):
-    return {name: tensor.cpu().clone() for name, tensor in agent._learner.tensors().items()}
+    return {
+        name: tensor.cpu().clone() for name, tensor in state_of(agent).learner.tensors().items()
+    }
 
 
 def pair(**settings):
@@ -57,14 +61,30 @@ def test_each_preset_learns_as_on_the_cpu(device, settings):
     ours, reference = pair(**settings)
     actual, expected = (numbers(feed(agent, 60)) for agent in (ours, reference))
     np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=1e-4)
-    assert ours._experience.buffer.table.device == device
-    np.testing.assert_array_equal(*(a._experience.buffer.on_host() for a in (ours, reference)))
-    assert any(graphed._replay for graphed in ours._device_updates._graphs.values())
+    assert state_of(ours).experience.buffer.table.device == device
+    np.testing.assert_array_equal(
+        *(state_of(a).experience.buffer.on_host() for a in (ours, reference))
+    )
+    assert any(graphed._replay for graphed in state_of(ours).executor.graphs.values())
+
+
+def test_critics_with_their_own_observations_learn_as_on_the_cpu(device):
+    space = Dict(state=Box(-9, 9, (1,)), privileged_state=Box(-9, 9, (1,)))
+    settings = STARTS | {"normalize_observations": True, "history": 2}
+    ours, reference = (
+        small_agent(space, box([-2, 0, 10], [2, 1, 30]), **settings, device=n)
+        for n in ("cuda", "cpu")
+    )
+    np.testing.assert_allclose(
+        numbers(feed(ours, 60)), numbers(feed(reference, 60)), rtol=2e-3, atol=1e-4
+    )
+    assert state_of(ours).executor.graphs
 
 
 def test_a_replayed_update_is_the_eager_one(device):
-    agents = [uneven_agent(**STARTS, critics=3, device="cuda") for _ in range(2)]
-    agents[1]._device_updates.uses_graphs = False
+    agents = [
+        uneven_agent(**STARTS, critics=3, device="cuda", executor=e) for e in ("auto", "torch")
+    ]
     for agent in agents:
         feed(agent, 40)
         snapshot = agent.snapshot_critics([1])
@@ -109,16 +129,16 @@ def test_divergence_moves_no_weight_and_is_raised_even_if_no_one_looks(device):
     agent = uneven_agent(**STARTS, device="cuda")
     feed(agent, 40)
     before = weights(agent)
-    agent._experience.buffer.table[:] = 1e30
+    state_of(agent).experience.buffer.table[:] = 1e30
     (losses,) = feed(agent, 1)
     with pytest.raises(TrainingError, match="diverged"):
         _ = losses.critic
     for name, tensor in weights(agent).items():
         assert name.startswith("target_") or torch.equal(tensor, before[name])
-    agent._experience.buffer.table[:] = 0
+    state_of(agent).experience.buffer.table[:] = 0
     (losses,) = feed(agent, 1)
     assert losses == Losses(*astuple(losses))  # it was raised once, and training goes on
-    agent._experience.buffer.table[:] = 1e30
+    state_of(agent).experience.buffer.table[:] = 1e30
     with pytest.raises(TrainingError, match="diverged"):
         [(feed(agent, 1), agent.act([0, 0])) for _ in range(3)]
 
@@ -126,7 +146,7 @@ def test_divergence_moves_no_weight_and_is_raised_even_if_no_one_looks(device):
 def test_a_dropped_agent_frees_its_buffer_at_once(device):
     agent = uneven_agent(**STARTS, device="cuda")
     feed(agent, 40)
-    buffer = weakref.ref(agent._experience.buffer)
+    buffer = weakref.ref(state_of(agent).experience.buffer)
     del agent
     assert buffer() is None
 

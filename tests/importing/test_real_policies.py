@@ -19,7 +19,7 @@ from sb3_contrib.ars.policies import ARSPolicy
 from td3_serve import Policy, PolicyError, instruction_sets
 from td3_serve._bench import measure
 from td3_serve._errors import UsageError
-from td3_train._evaluate import evaluate
+from td3_train._evaluate.command import evaluate_and_report as evaluate
 from td3_train._importers.checkpoints.pickles import load_checkpoint
 
 GRAPHS = """berkeley-lite-biped berkeley-lite-video bitbots-mjlab-walk godot-rllib-platform

@@ -6,11 +6,12 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from agents import SMALL, box, set_output, small_agent, stored
+from agents import SMALL, box, buffer_of, set_output, small_agent, stored
 from gymnasium.spaces import Box, Dict, Discrete
 
 from td3_serve import Policy
 from td3_train import Agent, train
+from td3_train._agent.agent import state_of
 
 
 def explored(agent, count=4000):
@@ -42,7 +43,7 @@ def test_t3_no_window_crosses_the_write_position_or_another_env():
 
 def test_t4_a_zero_output_is_the_middle_of_the_bounds():
     agent = small_agent(action_space=Box(0, 10, (1,)))
-    set_output(agent._learner.actor, 0)
+    set_output(state_of(agent).learner.actor, 0)
     assert agent.act([3], explore=False).tolist() == [5]
     actions = explored(agent)
     assert (actions.mean(), actions.std()) == pytest.approx((5, 0.5), abs=0.03)
@@ -60,7 +61,7 @@ def test_t4_a_zero_output_is_the_middle_of_the_bounds():
 def test_t5_exploration_is_independent_and_within_each_dimensions_bounds(settings):
     space = box([-1, 0, 0], [1, 1, 1])
     agent = small_agent(action_space=space, **settings)
-    set_output(agent._learner.actor, 0)
+    set_output(state_of(agent).learner.actor, 0)
     actions = explored(agent)
     assert all(space.contains(action) for action in actions)
     np.testing.assert_allclose([actions.min(0), actions.max(0)], [space.low, space.high], atol=0.01)
@@ -70,7 +71,7 @@ def test_t5_exploration_is_independent_and_within_each_dimensions_bounds(setting
 
 def test_ou_noise_is_correlated_in_time_and_starts_anew_with_each_episode():
     agent = small_agent(noise_kind="ou", exploration_noise=0.1, ou_theta=0.4, ou_dt=0.25)
-    set_output(agent._learner.actor, 0)
+    set_output(state_of(agent).learner.actor, 0)
     noise = explored(agent, 8000)[:, 0]
     assert np.corrcoef(noise[1:], noise[:-1])[0, 1] == pytest.approx(0.9, abs=0.02)
     assert noise.std() == pytest.approx(0.05 / np.sqrt(1 - 0.9**2), rel=0.1)
@@ -81,8 +82,8 @@ def test_ou_noise_is_correlated_in_time_and_starts_anew_with_each_episode():
 
 def test_oparl_actors_take_turns_and_only_the_main_one_is_evaluated():
     agent = small_agent(preset="oparl")
-    set_output(agent._learner.actor, -0.5)
-    set_output(agent._learner.optimistic_actor, 0.5)
+    set_output(state_of(agent).learner.actor, -0.5)
+    set_output(state_of(agent).learner.optimistic_actor, 0.5)
     actions = explored(agent, 400)
     for turn, sign in enumerate((-1, 1)):
         assert (actions[turn::2].mean(), actions[turn::2].std()) == pytest.approx(
@@ -127,12 +128,13 @@ def test_t11_the_buffer_is_normalised_when_sampled(monkeypatch):
     agent = small_agent(normalize_observations=True, batch_size=400, executor="torch")
     for value in [10, *[2] * 9, *[4] * 8, *[6] * 6]:
         agent.observe([value], [0], float(value), [10], False, False)
-    assert np.concatenate(agent._experience.statistics.normalizer()).tolist() == [4, 2]
+    normalizer = state_of(agent).experience.statistics.normalizer()
+    assert (normalizer.mean, normalizer.divisor) == (4, 2)
     batches = []
-    monkeypatch.setattr(agent._learner, "descend", lambda batch, *_: batches.append(batch))
+    monkeypatch.setattr(state_of(agent).learner, "descend", lambda batch, *_: batches.append(batch))
     agent.update()
-    assert set(batches[0].features[batches[0].returns == 10].ravel().tolist()) == {3}
-    assert set(batches[0].next_features.ravel().tolist()) == {3}
+    assert set(batches[0].inputs[batches[0].returns == 10].ravel().tolist()) == {3}
+    assert set(batches[0].next_inputs.ravel().tolist()) == {3}
 
 
 @pytest.mark.parametrize("field", ["obs", "action", "reward", "next_obs"])
@@ -148,7 +150,11 @@ def test_a_step_that_is_not_finite_changes_nothing(field):
     }
     with pytest.raises(ValueError, match=f"step 1: .*{field}.* infinite"):
         agent.observe(**step | {field: np.array([np.inf])})
-    assert (agent.steps, agent._experience.statistics.count[0], stored(agent)[0]) == (0, 0, [])
+    assert (agent.steps, state_of(agent).experience.statistics.count[0], stored(agent)[0]) == (
+        0,
+        0,
+        [],
+    )
 
 
 @pytest.mark.parametrize(("ratio", "updates"), [(1, 21), (3, 63), (0.25, 5), (0.1, 2)])
@@ -191,7 +197,7 @@ def test_an_agent_leaves_the_global_random_states_alone():
 
 def test_a_million_halfcheetah_transitions_take_under_250_megabytes():
     env = gymnasium.make("HalfCheetah-v5")
-    rows = Agent(env.observation_space, env.action_space, n_step=3)._experience.buffer.rows
+    rows = buffer_of(Agent(env.observation_space, env.action_space, n_step=3)).table
     assert len(rows) == 1_000_000
     assert rows.nbytes < 250e6
 

@@ -17,15 +17,8 @@ from toy_envs import Clock, Follow, OneArrayClock, Sampled
 
 from td3_serve import Policy, Runner
 from td3_train import export, train
-from td3_train._evaluate import evaluate
-from td3_train._metrics import read_metrics
-
-
-@pytest.fixture
-def short_run(tmp_path):
-    return lambda env, **settings: train(
-        env, out=tmp_path / "run", **SMALL | {"steps": 60} | settings
-    )
+from td3_train._evaluate.command import evaluate_and_report as evaluate
+from td3_train._run.metrics import read_metrics
 
 
 def exported(run):
@@ -92,9 +85,11 @@ def test_an_env_may_reuse_its_array(short_run):
     assert (features[:3], next_features[:3]) == ([[0], [1], [0]], [[1], [2], [1]])
 
 
-def test_a_final_observation_that_the_reset_overwrote_is_pointed_out(short_run):
-    with pytest.warns(UserWarning, match="overwritten"):
-        short_run(SyncVectorEnv([OneArrayClock], autoreset_mode=AutoresetMode.SAME_STEP))
+@pytest.mark.parametrize(("kind", "ends"), [(SyncVectorEnv, {(1, 2)}), (AsyncVectorEnv, set())])
+def test_a_final_observation_that_the_reset_overwrites_is_saved_or_left_out(short_run, kind, ends):
+    with closing(kind([OneArrayClock], autoreset_mode=AutoresetMode.SAME_STEP)) as env:
+        before, after = stored(short_run(env).agent, "obs", "next_obs")
+    assert set(zip(np.ravel(before), np.ravel(after), strict=True)) == {(0, 1), *ends}
 
 
 @pytest.mark.parametrize("name", ["toy_envs:Clock-v0", f"{TOY_ENVS}:Clock"])
@@ -259,12 +254,6 @@ class Doubler(gymnasium.Wrapper):
         (lambda: wrappers.TransformAction(Clock(), np.negative, None), ["TransformAction"]),
         (lambda: Doubler(wrappers.NormalizeReward(Clock())), ["Doubler"]),
         (lambda: AsyncVectorEnv([lambda: Doubler(gymnasium.make("Pendulum-v1"))]), ["Doubler"]),
-        (
-            lambda: wrappers.TransformObservation(
-                wrappers.NormalizeObservation(Clock()), np.tanh, None
-            ),
-            ["TransformObservation", "NormalizeObservation"],
-        ),
     ],
 )
 def test_e9_any_other_wrapper_is_named_in_a_warning_and_the_contract(short_run, make, names):

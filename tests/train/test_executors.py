@@ -13,12 +13,17 @@ from hypothesis import example, given, settings, strategies as st
 
 from td3_serve import instruction_sets
 from td3_train import Agent
+from td3_train._agent.agent import state_of
+from td3_train._config.presets import PRESETS
 from td3_train._errors import TrainingError
-from td3_train._native import NativeUpdates
-from td3_train._presets import PRESETS
+from td3_train._learn.native import NativeExecutor
 
 ACTIVATION = st.sampled_from(["relu", "relu", "tanh", "elu", "silu"])
 WIDTHS = st.lists(st.integers(1, 20) | st.sampled_from([64, 65, 128, 150, 270]), max_size=3)
+
+
+def use_instruction_set(state, name):
+    state.executor = NativeExecutor(state.learner, state.experience, name)
 
 
 def made(features, actions, preset="td3", **settings):
@@ -26,7 +31,10 @@ def made(features, actions, preset="td3", **settings):
 
 
 def batch(agent, rows, seed=0):
-    features, actions = agent._interface.observations.size, agent._interface.actions.size
+    features, actions = (
+        state_of(agent).interface.observations.size,
+        state_of(agent).interface.actions.size,
+    )
     return {
         "obs": normal(rows, features, seed=seed),
         "action": np.tanh(normal(rows, actions, seed=seed + 1000)),
@@ -37,13 +45,13 @@ def batch(agent, rows, seed=0):
 
 
 def tensors(agent):
-    return {name: tensor.clone() for name, tensor in agent._learner.tensors().items()}
+    return {name: tensor.clone() for name, tensor in state_of(agent).learner.tensors().items()}
 
 
 def assert_same_update(ours, reference, rows, seed=0):
     """From the same state, so that rounding does not add up over several."""
     before = tensors(reference)
-    for name, tensor in ours._learner.tensors().items():
+    for name, tensor in state_of(ours).learner.tensors().items():
         tensor.copy_(before[name])
     actual, expected = (astuple(a.update(batch(a, rows, seed))) for a in (ours, reference))
     np.testing.assert_allclose(np.array(actual, float), np.array(expected, float), 1e-4, 1e-6)
@@ -62,8 +70,8 @@ def test_each_preset_on_each_instruction_set(preset, instruction_set):
         Agent(*spaces, preset, buffer_size=1000, device="cpu", executor=name)
         for name in ("auto", "torch")
     )
-    assert (bool(ours._native), bool(reference._native)) == (True, False)
-    ours._native = NativeUpdates(ours._learner, instruction_set)
+    assert [state_of(each).executor.name for each in (ours, reference)] == ["C++", "torch"]
+    use_instruction_set(state_of(ours), instruction_set)
     for seed in range(2 * ours.config.policy_delay):
         assert_same_update(ours, reference, 40, seed)
 
@@ -101,11 +109,11 @@ def test_any_shape_and_setting(features, actions, rows, chosen, instruction_set)
     ours, reference = (
         made(features, actions, critics=3, executor=name, **chosen) for name in ("auto", "torch")
     )
-    ours._native = NativeUpdates(ours._learner, instruction_set)
+    use_instruction_set(state_of(ours), instruction_set)
     for seed in range(2):
         assert_same_update(ours, reference, rows + seed, seed)
-    for name, tensor in ours._learner.tensors().items():
-        tensor.copy_(reference._learner.tensors()[name])
+    for name, tensor in state_of(ours).learner.tensors().items():
+        tensor.copy_(state_of(reference).learner.tensors()[name])
     row = normal(features)
     np.testing.assert_allclose(*(a.act(row, explore=False) for a in (ours, reference)), atol=1e-5)
 
@@ -113,7 +121,7 @@ def test_any_shape_and_setting(features, actions, rows, chosen, instruction_set)
 def test_critics_that_tie_share_the_actors_gradient():
     options = {"actor_objective": "min", "policy_delay": 1}
     ours, reference = (made(3, 2, executor=name, **options) for name in ("auto", "torch"))
-    for name, tensor in reference._learner.tensors().items():
+    for name, tensor in state_of(reference).learner.tensors().items():
         if name.startswith("critics"):
             tensor[1] = tensor[0]
     assert_same_update(ours, reference, 8)
@@ -138,7 +146,7 @@ def test_each_resumes_the_others_checkpoint(tmp_path, first, second):
         agent.update()
     agent.save(tmp_path / "agent.safetensors")
     resumed = Agent.load(tmp_path / "agent.safetensors", executor=second)
-    assert bool(resumed._native) == (second == "auto")
+    assert state_of(resumed).executor.name == second.replace("auto", "C++")
     torch.testing.assert_close(tensors(resumed), tensors(agent), rtol=0, atol=0)
     for _ in range(6):
         actual, expected = (np.array(astuple(a.update()), float) for a in (resumed, agent))
@@ -148,7 +156,7 @@ def test_each_resumes_the_others_checkpoint(tmp_path, first, second):
 @pytest.mark.parametrize("owner", ["critics", "target_critics", "target_actor", "actor"])
 def test_nan_is_not_hidden_by_a_relu_or_a_minimum(owner):
     agent = made(3, 2, policy_delay=1, actor_hidden=[130, 130], critic_hidden=[130, 130])
-    agent._learner.tensors()[f"{owner}.bias0"].view(-1)[-1] = torch.nan
+    state_of(agent).learner.tensors()[f"{owner}.bias0"].view(-1)[-1] = torch.nan
     with pytest.raises(
         TrainingError, match=f"the {'actor' if owner == 'actor' else 'critic'} loss"
     ):

@@ -15,12 +15,13 @@ from programs import td3
 from td3_serve import Policy, PolicyError, Runner
 from td3_serve._errors import UsageError
 from td3_train import export, train
+from td3_train._agent.agent import state_of
 from td3_train._cli import app
 
 
 def test_e1_action_scaling_is_in_the_graph(tmp_path):
     agent = uneven_agent()
-    set_output(agent._learner.actor, math.atanh(0.5))
+    set_output(state_of(agent).learner.actor, math.atanh(0.5))
     actions = plain_actions(export(agent, tmp_path / "p.onnx"), [[3, 4]])
     np.testing.assert_allclose(actions, [[1, 0.75, 25]], atol=1e-6)
 
@@ -30,7 +31,7 @@ def test_a_saturated_action_never_oversteps_its_bounds(tmp_path, output):
     low = np.random.default_rng(0).uniform(-9, 0, 300)
     space = box(low, low + np.random.default_rng(1).uniform(1, 9, 300), np.float64)
     agent = small_agent(action_space=space)
-    set_output(agent._learner.actor, output)
+    set_output(state_of(agent).learner.actor, output)
     (action,) = plain_actions(export(agent, tmp_path / "p.onnx"), [[0]])
     assert space.contains(action.astype(np.float64))
     np.testing.assert_allclose(action, space.high if output > 0 else space.low, atol=2e-6)
@@ -61,7 +62,7 @@ def test_e3_training_and_every_runner_see_the_same_stack(tmp_path):
     agent = small_agent(
         action_space=Box(-1, 1, (4,)), actor_hidden=[], history=3, previous_action=True
     )
-    weight, bias = agent._learner.actor.layers[0]
+    weight, bias = state_of(agent).learner.actor.layers[0]
     weight.data.copy_(torch.eye(4, 7) / 8)
     bias.data.zero_()
     stacks = [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4], [5, 5, 5], [5, 5, 6]]
@@ -72,7 +73,7 @@ def test_e3_training_and_every_runner_see_the_same_stack(tmp_path):
     for t in range(1, 7):
         acted.append(agent.act([t], explore=False))
         agent.observe([t], acted[-1], 0.0, [t + 1], False, t == 4)
-    np.testing.assert_allclose(agent._experience.buffer.rows[:6, :4], inputs, atol=1e-6)
+    np.testing.assert_allclose(state_of(agent).experience.buffer.table[:6, :4], inputs, atol=1e-6)
 
     onnx_file, script_file = (export(agent, tmp_path / name) for name in ("p.onnx", "p.pt"))
     results = [acted, [*plain_actions(onnx_file, [1, 2, 3, 4]), *plain_actions(onnx_file, [5, 6])]]
@@ -140,7 +141,7 @@ def test_the_same_source_gives_the_same_bytes_without_a_local_path(tmp_path, suf
 
 def test_an_actor_that_float32_cannot_compute_is_refused(tmp_path):
     agent = small_agent(Box(-np.inf, np.inf, (2,)), actor_hidden=[])
-    weight, bias = agent._learner.actor.layers[0]
+    weight, bias = state_of(agent).learner.actor.layers[0]
     weight.data.copy_(torch.tensor([[0.37, -0.37]]))
     bias.data.zero_()
     for row in np.random.default_rng(0).normal(1e6, 1, (20, 2)):
@@ -190,8 +191,8 @@ def test_either_oparl_actor_and_either_checkpoint_can_be_exported(tmp_path, run)
     oparl = train("Pendulum-v1", "oparl", steps=150, out=tmp_path / "run", **SMALL)
     observation, actions = torch.tensor([[1.0, 0, 2]]), []
     for which, network in (
-        ("main", oparl.agent._learner.actor),
-        ("optimistic", oparl.agent._learner.optimistic_actor),
+        ("main", state_of(oparl.agent).learner.actor),
+        ("optimistic", state_of(oparl.agent).learner.optimistic_actor),
     ):
         for checkpoint in ("best", "latest"):
             policy = Policy(export(oparl, tmp_path / "p.onnx", actor=which, checkpoint=checkpoint))

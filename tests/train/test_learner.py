@@ -10,7 +10,8 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from td3_train import Agent, TrainingError
-from td3_train._learner import Batch
+from td3_train._agent.agent import state_of
+from td3_train._learn.learner import Batch
 
 PUBLISHED = {
     "widths": (256, 256),
@@ -128,9 +129,10 @@ def test_each_preset_updates_as_published(preset, executor):
         device="cpu",
         executor=executor,
     )
-    learner, random = agent._learner, np.random.default_rng(0)
+    learner, random = state_of(agent).learner, np.random.default_rng(0)
     reference, start = Reference(learner, s), Reference(learner, s)
 
+    seen = np.zeros((0, 3))
     for _ in range(2 * s["delay"]):
         obs, next_obs = random.normal(0, 2, (2, 32, 3)).astype(np.float32)
         unit, reward, terminated = (
@@ -138,7 +140,7 @@ def test_each_preset_updates_as_published(preset, executor):
             random.normal(0, 2, 32),
             random.random(32) < 0.3,
         )
-        noise = copy.deepcopy(agent._random).standard_normal((32, 2), np.float32)
+        noise = copy.deepcopy(state_of(agent).random).standard_normal((32, 2), np.float32)
         batch = {
             "obs": obs,
             "action": unit * [2, 5] + [0, 5],
@@ -146,6 +148,9 @@ def test_each_preset_updates_as_published(preset, executor):
             "next_obs": next_obs,
         }
         losses = agent.update(batch | {"terminated": terminated})
+        if agent.config.normalize_observations:
+            seen = np.concatenate([seen, obs])
+            obs, next_obs = ((x - seen.mean(0)) / seen.std(0) for x in (obs, next_obs))
         columns = (obs, unit, reward, next_obs, terminated, noise)
         expected = reference.update(*(torch.tensor(c, dtype=torch.float64) for c in columns))
         np.testing.assert_allclose(
@@ -167,7 +172,7 @@ def test_each_preset_updates_as_published(preset, executor):
 @pytest.mark.parametrize("executor", ["auto", "torch"])
 def test_layer_norm_takes_out_a_layers_scale_and_offset(executor):
     agents = [small_agent(critic_layer_norm=True, executor=executor) for _ in range(2)]
-    weight, bias = agents[1]._learner.critics.layers[0]
+    weight, bias = state_of(agents[1]).learner.critics.layers[0]
     weight.data *= 7
     bias.data.mul_(7).add_(3)
     step = {"obs": [[0]], "action": [[0]], "reward": [1], "next_obs": [[0]], "terminated": [True]}
@@ -177,7 +182,7 @@ def test_layer_norm_takes_out_a_layers_scale_and_offset(executor):
 
 def test_strong_deploys_the_same_actor_and_sums_three_rewards():
     strong, plain = small_agent(preset="strong"), small_agent()
-    torch.testing.assert_close(*(a._learner.actor.state_dict() for a in (strong, plain)))
+    torch.testing.assert_close(*(state_of(a).learner.actor.state_dict() for a in (strong, plain)))
     for step, reward in enumerate([1, 10, 100]):
         strong.observe([step], [0], reward, [step + 1], False, False)
     _, _, returns, next_features, discounts = stored(strong)
@@ -186,10 +191,9 @@ def test_strong_deploys_the_same_actor_and_sums_three_rewards():
 
 
 def sampled_targets(agent):
-    columns = agent._experience.buffer.sample(4, np.random.default_rng(0))
-    return agent._learner.target_values(
-        Batch(*map(torch.tensor, columns)), torch.zeros(4, 1)
-    ).tolist()
+    state = state_of(agent)
+    batch = state.executor.batch(state.experience.buffer.take([0] * 4), {})
+    return state.learner.target_values(Batch(*map(torch.tensor, batch)), torch.zeros(4, 1)).tolist()
 
 
 @pytest.mark.parametrize(
@@ -198,14 +202,14 @@ def sampled_targets(agent):
 )
 def test_t1_only_termination_stops_the_bootstrap(terminated, truncated, target):
     agent = small_agent(gamma=0.5)
-    set_output(agent._learner.target_critics, 10)
+    set_output(state_of(agent).learner.target_critics, 10)
     agent.observe([0], [0], 1.0, [1], terminated, truncated)
     assert sampled_targets(agent) == [target] * 4
 
 
 def test_reward_scale_scales_the_reward_alone():
     agent = small_agent(gamma=0.5, reward_scale=3)
-    set_output(agent._learner.target_critics, 10)
+    set_output(state_of(agent).learner.target_critics, 10)
     agent.observe([0], [0], 1.0, [1], False, False)
     assert sampled_targets(agent) == [8] * 4
 
@@ -214,10 +218,10 @@ def test_t5_target_noise_is_per_row_and_dimension_and_stays_in_bounds(monkeypatc
     agent = small_agent(
         action_space=box([-1, 0, 0], [1, 1, 1]), batch_size=2000, target_noise=0.4, executor="torch"
     )
-    set_output(agent._learner.target_actor, np.arctanh(0.6))
-    seen, original = [], agent._learner.target_actions
+    set_output(state_of(agent).learner.target_actor, np.arctanh(0.6))
+    seen, original = [], state_of(agent).learner.target_actions
     monkeypatch.setattr(
-        agent._learner, "target_actions", lambda *a: seen.append(original(*a)) or seen[-1]
+        state_of(agent).learner, "target_actions", lambda *a: seen.append(original(*a)) or seen[-1]
     )
     agent.observe([0], [0, 0, 0], 1.0, [1], False, False)
     agent.update()
@@ -235,12 +239,14 @@ def fed(**settings):
 
 
 def critic_tensors(agent, member):
-    return torch.cat([t[member].ravel() for t in agent._learner.critics.parameters()]).detach()
+    return torch.cat(
+        [t[member].ravel() for t in state_of(agent).learner.critics.parameters()]
+    ).detach()
 
 
 def test_oparl_critics_start_normal_with_zero_biases():
     agent = Agent(Box(-1, 1, (60,)), Box(-1, 1, (4,)), "oparl", buffer_size=256)
-    for weight, bias in agent._learner.critics.layers:
+    for weight, bias in state_of(agent).learner.critics.layers:
         assert weight.std().item() == pytest.approx(1 / (2 * weight.shape[1] ** 0.5), rel=0.06)
         assert weight.abs().max() > 2.5 * weight.std()  # a uniform one ends at 1.73
         assert not bias.any()
@@ -248,7 +254,7 @@ def test_oparl_critics_start_normal_with_zero_biases():
 
 def test_the_optimistic_actor_is_overwritten_at_intervals():
     agent = fed(preset="oparl", optimistic_reset=6)
-    learner, same = agent._learner, []
+    learner, same = state_of(agent).learner, []
     for _ in range(13):
         agent.update()
         same.append(torch.equal(learner.actor.layers[0][0], learner.optimistic_actor.layers[0][0]))
@@ -266,7 +272,7 @@ def test_members_that_are_not_chosen_neither_count_nor_move():
     assert [i for i in range(5) if not torch.equal(critic_tensors(agent, i), before[i])] == [1, 3]
 
     targets = sampled_targets(agent)
-    agent._learner.target_critics.layers[-1][1].data[0] -= 100
+    state_of(agent).learner.target_critics.layers[-1][1].data[0] -= 100
     assert sampled_targets(agent) == targets
     agent.choose_critics()
     assert max(sampled_targets(agent)) < -90
@@ -278,11 +284,11 @@ def test_a_snapshot_brings_back_only_its_members():
     agent = fed(preset="oparl")
     agent.update()
     snapshot = agent.snapshot_critics([0, 2])
-    before = copy.deepcopy(agent._learner.tensors())
+    before = copy.deepcopy(state_of(agent).learner.tensors())
     for _ in range(4):
         agent.update()
     agent.restore_critics(snapshot)
-    for name, tensor in agent._learner.tensors().items():
+    for name, tensor in state_of(agent).learner.tensors().items():
         if "critics.weight" in name and tensor.ndim:
             assert [i for i in range(5) if torch.equal(tensor[i], before[name][i])] == [0, 2], name
 

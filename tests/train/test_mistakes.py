@@ -9,7 +9,8 @@ from gymnasium.spaces import Box, Dict, Tuple
 
 from td3_serve import Policy, Runner, UsageError
 from td3_train import TrainingError, export, train
-from td3_train._evaluate import evaluate
+from td3_train._agent.agent import state_of
+from td3_train._evaluate.command import evaluate_and_report as evaluate
 
 DRONE = """
 import gymnasium, numpy as np
@@ -51,7 +52,7 @@ def test_other_names_are_not_taken_in_silence():
     with pytest.warns(UserWarning, match="'vx is in 0.battery'"):
         small_agent(Tuple([TERMS]), observation_names=["vx", "vz", "charge"])
     agent = small_agent(TERMS, observation_names=["vel.1", "vel.0", "battery"])
-    assert agent._interface.observations.names == ("battery", "vel.0", "vel.1")
+    assert state_of(agent).interface.observations.names == ("battery", "vel.0", "vel.1")
 
 
 def test_another_period_is_pointed_out(drone):
@@ -96,7 +97,7 @@ def test_an_env_that_fails_at_once_can_be_mended_and_tried_again(drone, tmp_path
     with pytest.raises(TrainingError, match=r"returned 4 values.*terminated, truncated"):
         drone(env_kwargs={"values": 4}, safe_action=9)
     with pytest.warns(UserWarning, match="untrained"):
-        export("run", "p.onnx")
+        export("run", "p.onnx", checkpoint="latest")
     assert drone().agent.steps == 60
     assert len(json.loads((tmp_path / "run/versions.json").read_text())) == 1
     with pytest.raises(UsageError, match="already holds a run"):

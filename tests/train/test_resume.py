@@ -20,11 +20,13 @@ from safetensors.numpy import load_file
 from toy_envs import Unrepeatable
 
 from td3_serve import Policy
-from td3_train import Agent, CheckpointError, TrainingError, _checkpoint, export, train
-from td3_train._evaluate import evaluate
-from td3_train._metrics import read_metrics
-from td3_train._plot import curves
-from td3_train._settings import read_settings
+from td3_train import Agent, CheckpointError, TrainingError, export, train
+from td3_train._agent.agent import state_of
+from td3_train._config.settings import read_settings
+from td3_train._evaluate.command import evaluate_and_report as evaluate
+from td3_train._evaluate.plot import curves
+from td3_train._run import checkpoint as _checkpoint
+from td3_train._run.metrics import read_metrics
 
 EVERYTHING = {
     **{"preset": "oparl", "optimistic_reset": 70, "n_step": 3, "noise_kind": "ou", "history": 2},
@@ -53,6 +55,7 @@ def copy_of_run(run, tmp_path):
         ("Pendulum-v1", 333, 500, EVERYTHING),
         ("Pendulum-v1", 433, 700, {"preset": "strong", "buffer_size": 300}),
         ("Pendulum-v1", 20, 100, {"preset": "tiny"}),
+        ("Pendulum-v1", 666, 900, EVERYTHING | {"num_envs": 3}),
         ("HalfCheetah-v5", 77, 150, {"eval_episodes": 0}),
     ],
 )
@@ -139,7 +142,7 @@ def test_resume_refuses_what_would_not_be_the_same_run(copy_of_run, changes, wor
 
 def test_resume_takes_other_changes_and_records_them(copy_of_run):
     agent = train(out=copy_of_run, resume=True, steps=410, actor_lr=0.01).agent
-    assert agent._learner._optimizers["actor"].param_groups[0]["lr"] == 0.01
+    assert state_of(agent).learner._optimizers["actor"].param_groups[0]["lr"] == 0.01
     assert "actor_lr = 0.01\n" in (copy_of_run / "config.toml").read_text()
 
 
@@ -201,7 +204,7 @@ READERS = {
 
 @pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize(
-    ("version", "words"), [(2, "format 2, which is newer"), (1, "newer td3.*setting dropout = 0.1")]
+    ("version", "words"), [(3, "format 3, which is newer"), (2, "newer td3.*setting dropout = 0.1")]
 )
 def test_a_newer_run_is_refused_as_such(copy_of_run, reader, version, words):
     as_if_newer(copy_of_run, version, dropout=0.1)
@@ -210,7 +213,7 @@ def test_a_newer_run_is_refused_as_such(copy_of_run, reader, version, words):
 
 
 def test_a_newer_value_is_no_damage(copy_of_run):
-    as_if_newer(copy_of_run, 1, loss="cosh")
+    as_if_newer(copy_of_run, 2, loss="cosh")
     with pytest.raises(CheckpointError, match=r"newer td3.*loss = 'cosh'"):
         train(out=copy_of_run, resume=True)
 
@@ -296,6 +299,7 @@ print(fatal)
 """
 
 
+@pytest.mark.filterwarnings("ignore:this actor is untrained")
 def test_kill_9_at_any_file_operation_leaves_a_run_that_resumes_and_exports(tmp_path):
     settings = SMALL | {
         "steps": 24,
@@ -317,10 +321,49 @@ def test_kill_9_at_any_file_operation_leaves_a_run_that_resumes_and_exports(tmp_
             exists or not resumed
         )  # before its first checkpoint there is no run, and it starts anew
         if exists:
-            assert Policy(export(folder, folder / "p.onnx")).backend == "native"
+            assert (
+                Policy(export(folder, folder / "p.onnx", checkpoint="latest")).backend == "native"
+            )
         with warnings.catch_warnings(action="ignore"):
             train("Pendulum-v1", out=folder, resume=exists, **settings)
         assert latest(folder) == latest(whole)
         assert [row["step"] for row in read_metrics(folder)] == [12, 24]
         assert not list(folder.glob("**/.*.partial"))
     assert resumed > 20
+
+
+def test_every_data_file_is_read_and_none_twice(short_run, tmp_path, command):
+    for name, start in {"a": 100, "b": 200, "c": 300, "copy of a": 100}.items():
+        obs, zeros = start + np.arange(5), np.zeros(5)
+        np.savez(
+            tmp_path / name, obs=obs, next_obs=obs + 1, action=zeros, reward=zeros, terminated=zeros
+        )
+    start = (
+        "train",
+        f"{TOY_ENVS}:Clock",
+        "--out",
+        "run",
+        *SMALL_FLAGS,
+        "--data",
+        "a.npz",
+        "--data",
+        "b.npz",
+    )
+    assert command(*start, "--steps", 60)[0] == 0
+    (tmp_path / "b.npz").unlink()
+    assert (
+        command(*start, "--resume", "--steps", 70, "--data", "c.npz", "--data", "copy of a.npz")[0]
+        == 0
+    )
+    logged = [obs for (obs,) in stored(Agent.load("run"), "obs")[0] if obs >= 100]
+    assert logged == [start + i for start in (100, 200, 300) for i in range(5)]
+
+
+def test_a_wrong_argument_is_not_blamed_on_the_checkpoint(copy_of_run, policy_file):
+    assert train(out=copy_of_run, resume=True, steps=410, eval_env="Pendulum-v1").agent.steps == 410
+    with pytest.raises(ValueError, match="eval_env must be a name, a function or a gymnasium env"):
+        train(out=copy_of_run, resume=True, eval_env=3)
+    with pytest.raises(ValueError, match="the env's observations are 2"):
+        train(out=copy_of_run, resume=True, eval_env="MountainCarContinuous-v0")
+    with pytest.raises(CheckpointError, match=r"is no checkpoint.*td3_serve\.Policy"):
+        Agent.load(policy_file)

@@ -16,9 +16,9 @@ from toy_envs import Clock
 
 from td3_serve import Policy
 from td3_train import Agent, export, train
-from td3_train._evaluate import evaluate
-from td3_train._metrics import COLUMNS, read_metrics
-from td3_train._plot import curves, draw
+from td3_train._evaluate.command import evaluate_and_report as evaluate
+from td3_train._evaluate.plot import curves, plot
+from td3_train._run.metrics import COLUMNS, read_metrics
 
 
 def test_the_folder_records_the_resolved_config_and_versions(run):
@@ -131,7 +131,7 @@ def test_plot_joins_seeds_and_keeps_other_settings_apart(tmp_path):
         [3, 6],
     ]
     assert (both.runs, other.runs, "gamma=0.5" in other.label) == (2, 1, True)
-    draw([both, other], "eval_return", tmp_path / "c.svg")
+    plot(runs, tmp_path / "c.svg")
     assert (tmp_path / "c.svg").read_text().count("PolyCollection") == 1
 
 

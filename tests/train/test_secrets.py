@@ -12,7 +12,7 @@ from td3_serve import Policy
 from td3_serve._errors import UsageError
 from td3_train import export, train
 from td3_train._cli import app
-from td3_train._evaluate import evaluate
+from td3_train._evaluate.command import evaluate_and_report as evaluate
 from td3_train._exporters.contract import read_entries, write_entries
 
 ENV = """

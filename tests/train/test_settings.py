@@ -6,8 +6,8 @@ import pytest
 
 from td3_serve import UsageError
 from td3_train import Config
-from td3_train._config import first_update
-from td3_train._settings import merge, parse_assignments, read_settings, resolve, to_toml
+from td3_train._config.schema import first_update
+from td3_train._config.settings import merge, parse_assignments, read_settings, resolve, to_toml
 
 
 @pytest.mark.parametrize(

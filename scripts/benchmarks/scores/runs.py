@@ -7,8 +7,8 @@ from typing import Any
 
 from benchmarks.scores.curves import EVAL_EVERY, Run
 from td3_train import train
-from td3_train._metrics import read_metrics
-from td3_train._run_folder import holds_run
+from td3_train._run.folder import holds_run
+from td3_train._run.metrics import read_metrics
 
 TUNING_ENVS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 HELD_OUT_ENV = "Ant-v5"

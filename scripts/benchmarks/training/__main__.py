@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks._shared import expect_known
-from benchmarks.training import arithmetic, contestant
+from benchmarks.training import arithmetic, collecting, contestant
 from td3_serve._bench import processor
 from td3_train import train
 
@@ -25,6 +25,7 @@ WAYS = {
     "RLtools": (0, 1, 2),
 }
 PEERS = ("Stable-Baselines3", "SBX", "RLtools")
+RELEASE = "td3's release"
 _LEARNING_BEFORE, _TURN_SECONDS = 500, 1.0
 
 
@@ -48,15 +49,17 @@ class Trainee:
         return steps / float(answer)
 
 
-def measure(env: str, width: int, peers: str, turns: int) -> dict[str, Any]:
+def measure(env: str, width: int, peers: str, release: str | None, turns: int) -> dict[str, Any]:
     """Only one runs at a time. All take turns, so that they meet the same noise."""
     # Beyond that width, RLtools' own loops are fifteen times slower than its MKL.
     ways = {name: [n for n in counts if n or width <= 64] for name, counts in WAYS.items()}
+    pythons = dict.fromkeys(PEERS, peers) | ({RELEASE: release} if release else {})
+    ways |= {RELEASE: [1]} if release else {}
     with ExitStack() as stack:
         trainees, rates = {}, {}
         for library, counts in ways.items():
             for threads in counts:
-                python = peers if library in PEERS else sys.executable
+                python = pythons.get(library, sys.executable)
                 trainee = Trainee(stack, python, library, env, width, threads)
                 trainee.rate(contestant.WARM_UP + _LEARNING_BEFORE)
                 trainees[library, threads], rates[library, threads] = trainee, [trainee.rate(50)]
@@ -68,7 +71,7 @@ def measure(env: str, width: int, peers: str, turns: int) -> dict[str, Any]:
     best = {name: max(each.values()) for name, each in by_library.items()}
     return {
         "steps_per_second_by_threads": by_library,
-        "lead_over": {name: best["td3"] / best[name] for name in WAYS if name != "td3"},
+        "lead_over": {name: best["td3"] / best[name] for name in ways if name != "td3"},
     }
 
 
@@ -83,17 +86,23 @@ def share_of_peak(env: str, width: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench training", description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS)}")
-    parser.add_argument("--turns", type=int, default=9, help="of a second each")
+    parser.add_argument(
+        "tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS | collecting.TASKS)}"
+    )
+    parser.add_argument("--turns", type=int, default=9, help="for each contestant")
     parser.add_argument("--peers", default="build/peers/bin/python", metavar="PYTHON")
+    parser.add_argument("--release", metavar="PYTHON", help="one that has an earlier td3")
     parser.add_argument("--json", type=Path, default=Path("build/training.json"), metavar="FILE")
     options = parser.parse_args()
-    expect_known(parser, "task", options.tasks, TASKS)
+    expect_known(parser, "task", options.tasks, TASKS | collecting.TASKS)
 
     report: dict[str, Any] = {"processor": processor()}
-    for task in options.tasks or TASKS:
-        report[task] = measure(*TASKS[task], options.peers, options.turns)
-        report[task]["update"] = share_of_peak(*TASKS[task])
+    for task in options.tasks or TASKS | collecting.TASKS:
+        if task in collecting.TASKS:
+            report[task] = collecting.TASKS[task](options.turns)
+        else:
+            report[task] = measure(*TASKS[task], options.peers, options.release, options.turns)
+            report[task]["update"] = share_of_peak(*TASKS[task])
         print(task, json.dumps(report[task], indent=1), flush=True)
     options.json.write_text(json.dumps(report, indent=1) + "\n")
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from td3_train import Agent
+from td3_train._agent.agent import state_of
 
 # Independent multiply-adds in the widest registers, and nothing else.
 _PEAK = """
@@ -65,7 +66,7 @@ def dense_flops(features: int, actions: int, hidden: tuple[int, ...], rows: int)
 
 def update_flops(agent: Agent, updates: int) -> float:
     """For each second, with the sampling."""
-    interface, config = agent._interface, agent.config
+    interface, config = state_of(agent).interface, agent.config
     sizes = interface.observations.size, interface.actions.size
     start = time.perf_counter()
     for _ in range(updates):

@@ -105,6 +105,7 @@ def rltools(env: str, width: int, threads: int, pace: Pace) -> None:
 
 LIBRARIES: dict[str, Callable[[str, int, int, Pace], None]] = {
     "td3": td3,
+    "td3's release": td3,
     "td3 on torch": td3_on_torch,
     "Stable-Baselines3": stable_baselines3,
     "SBX": sbx,

@@ -8,11 +8,11 @@ from td3_serve import _core
 from td3_serve._errors import PolicyError, UsageError, listing
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints import d3rlpy, fasttd3, rl_games, rsl_rl, sb3, skrl, tianshou
-from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.pickles import load_checkpoint
 from td3_train._importers.checkpoints.state_dict import read_state_dict
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.normalizer import Normalizer
+from td3_train._importers.normalizer import StoredNormalizer
 from td3_train._reporter import say
 
 _VEC_NORMALIZE_NAME = r"(?i)vec_?norm"
@@ -21,7 +21,7 @@ _SCALER_NAME = (
 )
 
 
-def _read_scaler(path: Path) -> Normalizer:
+def _read_scaler(path: Path) -> StoredNormalizer:
     try:
         weights = Weights.of(load_checkpoint(_core.read_file(path)))
     except PolicyError:
@@ -34,7 +34,7 @@ def _read_scaler(path: Path) -> Normalizer:
     return skrl.read_scaler(weights)
 
 
-def _beside_its_scaler(actor: Actor, path: Path) -> Actor:
+def _beside_its_scaler(actor: StoredActor, path: Path) -> StoredActor:
     """A file beside it, or where RL Zoo puts it, is a sign that training used one."""
     is_sb3 = actor.format == sb3.FORMAT
     pattern = _VEC_NORMALIZE_NAME if is_sb3 else _SCALER_NAME
@@ -53,7 +53,7 @@ def _beside_its_scaler(actor: Actor, path: Path) -> Actor:
     return replace(actor, lacks_normalizer=f"{found[0]} lies beside it. {advice}")
 
 
-def _with_scaler(actor: Actor, path: Path, scaler: Path | None) -> Actor:
+def _with_scaler(actor: StoredActor, path: Path, scaler: Path | None) -> StoredActor:
     if scaler is None:
         return _beside_its_scaler(actor, path)
     if actor.normalizer:
@@ -61,7 +61,7 @@ def _with_scaler(actor: Actor, path: Path, scaler: Path | None) -> Actor:
     return replace(actor, normalizer=_read_scaler(scaler), lacks_normalizer=None)
 
 
-def _read(weights: Weights, path: Path, scaler: Path | None) -> Actor:
+def _read(weights: Weights, path: Path, scaler: Path | None) -> StoredActor:
     if skrl.is_scaler(weights):
         raise UsageError("it is skrl's scaler. Import the policy, and give this as --normalizer")
     if d3rlpy.recognises(weights):
@@ -84,7 +84,7 @@ def _read(weights: Weights, path: Path, scaler: Path | None) -> Actor:
     return actor
 
 
-def read_pickle(data: bytes, path: Path, scaler: Path | None) -> Actor:
+def read_pickle(data: bytes, path: Path, scaler: Path | None) -> StoredActor:
     """`scaler` is the file of --normalizer."""
     if saved := d3rlpy.read_saved(data):
         if scaler:
@@ -93,7 +93,7 @@ def read_pickle(data: bytes, path: Path, scaler: Path | None) -> Actor:
     return _read(Weights.of(load_checkpoint(data)), path, scaler)
 
 
-def read_safetensors(data: bytes, path: Path, scaler: Path | None) -> Actor:
+def read_safetensors(data: bytes, path: Path, scaler: Path | None) -> StoredActor:
     from safetensors import SafetensorError
     from safetensors.torch import load
 
@@ -105,5 +105,5 @@ def read_safetensors(data: bytes, path: Path, scaler: Path | None) -> Actor:
     return _read(replace(weights, is_ordered=False), path, scaler)
 
 
-def read_sb3(entries: dict[str, bytes], path: Path, scaler: Path | None) -> Actor:
+def read_sb3(entries: dict[str, bytes], path: Path, scaler: Path | None) -> StoredActor:
     return _with_scaler(sb3.read(entries), path, scaler)

@@ -9,25 +9,17 @@ import torch
 
 from td3_serve._errors import PolicyError, listing
 from td3_serve._observation import Doubles
+from td3_train._actor.layers import Layer, Linear, Memory, run
+from td3_train._envs.spaces import element_names
 from td3_train._exporters.contract import ContractDraft
-from td3_train._importers.checkpoints.layers import (
-    Build,
-    Layer,
-    Linear,
-    Memory,
-    build_all,
-    input_size,
-    of_kind,
-    run,
-    width_after,
-)
+from td3_train._exporters.graph import Build
+from td3_train._importers.checkpoints.layers import build_all, input_size, of_kind, width_after
 from td3_train._importers.network import Bounds, Controller, Network, finish
-from td3_train._importers.normalizer import Normalizer, normalized
-from td3_train._spaces import element_names
+from td3_train._importers.normalizer import StoredNormalizer, normalized
 
 
 @dataclass(frozen=True)
-class Actor:
+class StoredActor:
     """`activation`, `output` and `bounds` are None where the file does not record them."""
 
     format: str
@@ -36,7 +28,7 @@ class Actor:
     # What follows the last layer, as --output has it.
     output: str | None = None
     bounds: Bounds | None = None
-    normalizer: Normalizer | None = None
+    normalizer: StoredNormalizer | None = None
     terms: Sequence[tuple[str, int]] = ()
 
     # What its library does between the network and the env: whether -1 and 1 become the bounds.
@@ -80,7 +72,7 @@ class Actor:
             memory: Memory = {}
 
             def step(obs: Doubles) -> Doubles:
-                return run(layers, torch.tensor(np.array([obs], np.float64)), memory)[0].numpy()
+                return np.asarray(run(layers, torch.tensor(np.array([obs], np.float64)), memory)[0])
 
             return step
 

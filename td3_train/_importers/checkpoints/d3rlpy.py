@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from td3_serve._errors import PolicyError
+from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints import notation
-from td3_train._importers.checkpoints.actor import Actor
-from td3_train._importers.checkpoints.layers import Gap, Layer, Linear, of_kind
+from td3_train._importers.checkpoints.actor import StoredActor
+from td3_train._importers.checkpoints.layers import Gap, of_kind
 from td3_train._importers.checkpoints.pickles import literals, load_checkpoint
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.normalizer import Normalizer
+from td3_train._importers.normalizer import StoredNormalizer
 
 _SAVE_POLICY = 'In d3rlpy, call algo.save_policy("policy.pt"), and import that'
 _LACKS_SCALER = (
@@ -51,7 +52,7 @@ def _with_activations(layers: Sequence[Layer], encoder: Mapping[str, Any]) -> li
     return [*result, layers[-1]]
 
 
-def _normalizer(scaler: Mapping[str, Any] | None) -> Normalizer | None:
+def _normalizer(scaler: Mapping[str, Any] | None) -> StoredNormalizer | None:
     kind = scaler["type"] if scaler else "none"
     if not scaler or kind == "none":
         return None
@@ -61,14 +62,14 @@ def _normalizer(scaler: Mapping[str, Any] | None) -> Normalizer | None:
         if kind != "tuple"
     }
     if kind == "standard":
-        return Normalizer("standard", numbers["mean"], numbers["std"], numbers["eps"])
+        return StoredNormalizer("standard", numbers["mean"], numbers["std"], numbers["eps"])
     if kind == "min_max":
         low, high = numbers["minimum"], numbers["maximum"]
-        return Normalizer("standard", (high + low) / 2, (high - low) / 2)
+        return StoredNormalizer("standard", (high + low) / 2, (high - low) / 2)
     raise PolicyError(f"td3 does not know its scaler, {kind!r}. {_SAVE_POLICY}")
 
 
-def _configured(actor: Actor, config: Mapping[str, Any]) -> Actor:
+def _configured(actor: StoredActor, config: Mapping[str, Any]) -> StoredActor:
     settings = config["config"]["params"]
     encoder = settings.get("actor_encoder_factory") or settings["encoder_factory"]
     if encoder["type"] not in ("default", "vector"):
@@ -82,7 +83,7 @@ def _configured(actor: Actor, config: Mapping[str, Any]) -> Actor:
     scaler = settings["action_scaler"]
     ends = {"none": {"minimum": -1, "maximum": 1}, "min_max": scaler["params"]}[scaler["type"]]
     low, high = (np.resize(np.array(ends[end], float), size) for end in ("minimum", "maximum"))
-    return Actor(
+    return StoredActor(
         actor.format,
         _with_activations(actor.layers, encoder["params"]),
         output="tanh",
@@ -100,7 +101,7 @@ def _without_dropout(layers: Sequence[Layer]) -> list[Layer]:
     return [layer for layer in layers if not isinstance(layer, Gap) or next(counts) % 2 == 0]
 
 
-def read(weights: Weights, config: str | bytes | None) -> Actor:
+def read(weights: Weights, config: str | bytes | None) -> StoredActor:
     """`config` is JSON, as params.json has it."""
     is_crr = weights.names(r"^targ_policy\._mu\.") and not weights.names(r"^_")
     if is_crr or weights.names(r"^_?(vae_|perturbation)|^_imitator\._decoder"):

@@ -6,19 +6,11 @@ from itertools import permutations
 from typing import Any
 
 from td3_serve._errors import PolicyError, UsageError, listing
+from td3_train._actor.layers import Layer, Linear
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints import notation
-from td3_train._importers.checkpoints.actor import Actor
-from td3_train._importers.checkpoints.layers import (
-    Branches,
-    Function,
-    Gap,
-    Layer,
-    Linear,
-    filled,
-    flat,
-    of_kind,
-)
+from td3_train._importers.checkpoints.actor import StoredActor
+from td3_train._importers.checkpoints.layers import Branches, Function, Gap, filled, flat, of_kind
 from td3_train._importers.checkpoints.modules import without_last_gaps
 from td3_train._importers.checkpoints.notation import Word
 from td3_train._importers.network import Network
@@ -42,7 +34,7 @@ def _stretches(layers: Sequence[Layer]) -> list[list[Layer]]:
     return stretches
 
 
-def _layer_doubts(actor: Actor) -> list[str]:
+def _layer_doubts(actor: StoredActor) -> list[str]:
     if not of_kind(actor.layers, Gap):
         return list(actor.doubts)
     first, *between, last = _stretches(actor.layers)
@@ -54,7 +46,7 @@ def _layer_doubts(actor: Actor) -> list[str]:
     return [*doubts, *actor.doubts]
 
 
-def _arrangements(actor: Actor, activations: Sequence[str]) -> Iterator[str]:
+def _arrangements(actor: StoredActor, activations: Sequence[str]) -> Iterator[str]:
     """Values of --layers: in each stretch alike, the activation and perhaps a plain LayerNorm."""
     layers = without_last_gaps(actor.layers)[0]
     first, *between, last = _stretches(layers)
@@ -77,7 +69,7 @@ def _arrangements(actor: Actor, activations: Sequence[str]) -> Iterator[str]:
                     yield text.format(*("identity" if g.may_be_empty else w for g, w in gaps))
 
 
-def _ask_for_layers(actor: Actor, doubts: Sequence[str], options: Options) -> Question:
+def _ask_for_layers(actor: StoredActor, doubts: Sequence[str], options: Options) -> Question:
     if any(isinstance(layer, Branches) for layer in actor.layers):
         raise PolicyError(f"{'; '.join(doubts)}. {conversions.TRACE}")
     template = notation.spelt(without_last_gaps(actor.layers)[0], actor.is_order_open)
@@ -91,7 +83,7 @@ def _ask_for_layers(actor: Actor, doubts: Sequence[str], options: Options) -> Qu
     )
 
 
-def _hidden_layers(actor: Actor, options: Options) -> tuple[list[Layer], list[Word], int]:
+def _hidden_layers(actor: StoredActor, options: Options) -> tuple[list[Layer], list[Word], int]:
     """Also what --layers puts after them, and how many modules the file has there unexplained."""
     if options.layers:
         is_recorded = of_kind(actor.layers, Function) and (
@@ -131,7 +123,7 @@ def _hidden_layers(actor: Actor, options: Options) -> tuple[list[Layer], list[Wo
     return filled(layers, lambda _: notation.without_weights([word])), [], last_gaps
 
 
-def _ask_for_output(actor: Actor, modules: int) -> Question:
+def _ask_for_output(actor: StoredActor, modules: int) -> Question:
     text, firsts, lasts = "what follows its last layer (--output tanh|linear)", [""], ["linear"]
     if modules:
         text = (
@@ -161,7 +153,7 @@ def _agrees(short: list[Word], full: list[Word]) -> bool:
     return short == full or short == [_TANH] * (full[-1:] == [_TANH])
 
 
-def _output(actor: Actor, options: Options, listed: list[Word], modules: int) -> list[Word]:
+def _output(actor: StoredActor, options: Options, listed: list[Word], modules: int) -> list[Word]:
     """`listed` is what --layers ends in, and the file has that many `modules` after its layers."""
     recorded = notation.output_words(actor.output) if actor.output else None
     given = notation.output_words(options.output) if options.output else None
@@ -189,7 +181,7 @@ def _output(actor: Actor, options: Options, listed: list[Word], modules: int) ->
     return words
 
 
-def _with_max_action(actor: Actor, given: Given, words: list[Word]) -> list[Word]:
+def _with_max_action(actor: StoredActor, given: Given, words: list[Word]) -> list[Word]:
     """Tianshou's examples pass the env's upper bound, and then rescale the result as well."""
     options = given.options
     if not actor.max_action:
@@ -215,7 +207,7 @@ def _with_max_action(actor: Actor, given: Given, words: list[Word]) -> list[Word
     return squash if actor.max_action == "output" else squash + words
 
 
-def _all_open(actor: Actor, given: Given, first: Question) -> Iterator[Question]:
+def _all_open(actor: StoredActor, given: Given, first: Question) -> Iterator[Question]:
     """The questions that follow from each one's first answer, so that one message has them all."""
     yield first
     guess = first.answers[0] if first.answers else None
@@ -230,7 +222,7 @@ def _all_open(actor: Actor, given: Given, first: Question) -> Iterator[Question]
         pass
 
 
-def from_actor(actor: Actor, given: Given) -> Network:
+def from_actor(actor: StoredActor, given: Given) -> Network:
     """Raises Unsettled."""
     options = given.options
     try:

@@ -6,16 +6,10 @@ import numpy as np
 import torch
 
 from td3_serve._errors import PolicyError
+from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints import modules
-from td3_train._importers.checkpoints.actor import Actor
-from td3_train._importers.checkpoints.layers import (
-    Affine,
-    Branches,
-    Function,
-    Layer,
-    Linear,
-    of_kind,
-)
+from td3_train._importers.checkpoints.actor import StoredActor
+from td3_train._importers.checkpoints.layers import Affine, Branches, Function, of_kind
 from td3_train._importers.checkpoints.rsl_rl import empirical_normalizer
 from td3_train._importers.checkpoints.weights import Weights
 
@@ -61,7 +55,7 @@ def _simba(model: Weights) -> list[Layer]:
     return [*layers, scaled("predictor.mean_w1", "predictor.mean_scaler"), head]
 
 
-def read(weights: Weights) -> Actor:
+def read(weights: Weights) -> StoredActor:
     model, arguments = weights.part("actor_state_dict."), weights.part("args.").values
     model.drop(r"^(noise_scales|std_min|std_max)$")
     is_simba = "embedder.w.w.weight" in model
@@ -76,4 +70,4 @@ def read(weights: Weights) -> Actor:
     high = np.full(
         of_kind(layers, Linear)[-1].gives, scale if isinstance(scale, int | float) else 1.0
     )
-    return Actor("FastTD3", layers, None, "tanh", (-high, high), normalizer)
+    return StoredActor("FastTD3", layers, None, "tanh", (-high, high), normalizer)

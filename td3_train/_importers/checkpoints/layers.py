@@ -1,7 +1,7 @@
-"""The layers of an actor. Each is computed twice: by torch in float64, and as ONNX nodes."""
+"""The layers that other libraries have, beside training's. torch computes them in float64."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal
 
@@ -11,38 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from td3_serve._errors import PolicyError
-from td3_train._exporters.graph import GraphBuilder
+from td3_train._actor.layers import Layer, Linear, Memory, run
+from td3_train._exporters.graph import Build
 from td3_train._importers.checkpoints import functions
-
-# The recurrent layers' states in one episode. One that is absent is zero.
-Memory = dict["Layer", Tensor]
-
-
-@dataclass
-class Build:
-    """A graph under way, and the next state of its recurrent layers so far."""
-
-    graph: GraphBuilder = field(default_factory=GraphBuilder)
-    state: list[str] = field(default_factory=list)
-    state_size: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """Values have the shape [1, width]."""
-
-    name: str
-
-    @property
-    def takes(self) -> int | None:
-        """The width of its input, if its weights fix that."""
-        return None
-
-    def __call__(self, x: Tensor, memory: Memory) -> Tensor:
-        return x
-
-    def build(self, build: Build, x: str, width: int) -> str:
-        return x
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,26 +35,6 @@ class Function(Layer):
 
     def build(self, build: Build, x: str, width: int) -> str:
         return functions.build(self.name, build.graph, x, self.parameter, width)
-
-
-@dataclass(frozen=True, eq=False)
-class Linear(Layer):
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor
-
-    @property
-    def takes(self) -> int:
-        return self.weight.shape[1]
-
-    @property
-    def gives(self) -> int:
-        return len(self.weight)
-
-    def __call__(self, x: Tensor, memory: Memory) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-    def build(self, build: Build, x: str, width: int) -> str:
-        return build.graph.node("Gemm", x, self.weight.numpy(), self.bias.numpy(), transB=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,7 +143,8 @@ class Recurrent(Layer):
             memory[self] = torch.cat(torch.lstm_cell(x, state.chunk(2, 1), *weights), 1)
         else:
             memory[self] = torch.gru_cell(x, state, *weights)
-        return memory[self][:, : self.gives]
+        result: Tensor = memory[self][:, : self.gives]
+        return result
 
     def build(self, build: Build, x: str, width: int) -> str:
         graph, size, first = build.graph, self.gives, build.state_size
@@ -237,20 +189,9 @@ class Branches(Layer):
         return reduce(lambda a, b: build.graph.node("Add", a, b), ends)
 
 
-def run(layers: Sequence[Layer], x: Tensor, memory: Memory) -> Tensor:
-    for layer in layers:
-        if layer.takes not in (None, x.shape[1]):
-            raise PolicyError(
-                f"its layers are not one chain: {layer.name!r} takes {layer.takes} numbers, and "
-                f"gets {x.shape[1]}"
-            )
-        x = layer(x, memory)
-    return x
-
-
 def width_after(layers: Sequence[Layer], width: int) -> int:
     try:
-        return run(layers, torch.zeros(1, width, dtype=torch.float64), {}).shape[1]
+        return int(run(layers, torch.zeros(1, width, dtype=torch.float64), {}).shape[1])
     except RuntimeError as error:
         raise PolicyError(f"its layers are not one chain: {error}") from None
 

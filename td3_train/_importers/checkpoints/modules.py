@@ -8,16 +8,9 @@ from itertools import groupby, pairwise, permutations
 import torch
 
 from td3_serve._errors import PolicyError, listing
+from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints.functions import ACTIVATIONS
-from td3_train._importers.checkpoints.layers import (
-    BatchNorm,
-    Gap,
-    Layer,
-    LayerNorm,
-    Linear,
-    Recurrent,
-    of_kind,
-)
+from td3_train._importers.checkpoints.layers import BatchNorm, Gap, LayerNorm, Recurrent, of_kind
 from td3_train._importers.checkpoints.notation import kind_named
 from td3_train._importers.checkpoints.weights import Weights
 

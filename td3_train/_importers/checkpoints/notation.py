@@ -9,15 +9,14 @@ from typing import NamedTuple
 import torch
 
 from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints.functions import ACTIVATIONS, FUNCTIONS
 from td3_train._importers.checkpoints.layers import (
     BatchNorm,
     Branches,
     Function,
     Gap,
-    Layer,
     LayerNorm,
-    Linear,
     PRelu,
     Recurrent,
 )

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from td3_serve._errors import PolicyError
+from td3_train._actor.layers import Layer
 from td3_train._importers.checkpoints import modules
-from td3_train._importers.checkpoints.actor import Actor
-from td3_train._importers.checkpoints.layers import Branches, Gap, Layer, input_size, width_after
+from td3_train._importers.checkpoints.actor import StoredActor
+from td3_train._importers.checkpoints.layers import Branches, Gap, input_size, width_after
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.normalizer import Normalizer
+from td3_train._importers.normalizer import StoredNormalizer
 
 _CLIP_ACTIONS = (
     "clip_actions: True, so the output is clipped to 1 and rescaled to the bounds. If your config "
@@ -29,13 +30,13 @@ def recognises(weights: Weights) -> bool:
     return bool(weights.names(r"^(model\.)?a2c_network\.")) or _is_sac(weights)
 
 
-def _normalizer(statistics: Weights) -> Normalizer | None:
+def _normalizer(statistics: Weights) -> StoredNormalizer | None:
     if not statistics.names():
         return None
     mean, variance = statistics.vector("running_mean"), statistics.vector("running_var")
     statistics.drop("^count$")
     statistics.expect_all_taken()
-    return Normalizer.of_variance("rl_games", mean, variance)
+    return StoredNormalizer.of_variance("rl_games", mean, variance)
 
 
 def _with_input(layers: Sequence[Layer]) -> list[Layer]:
@@ -61,7 +62,7 @@ def _arrangements(mlp: list[Layer], rnn: list[Layer]) -> Iterator[list[Layer]]:
         yield from ([*rnn, *mlp], [*_with_input(rnn), *mlp])
 
 
-def _fits(layers: Sequence[Layer], normalizer: Normalizer | None) -> bool:
+def _fits(layers: Sequence[Layer], normalizer: StoredNormalizer | None) -> bool:
     try:
         width_after(layers, len(normalizer.mean) if normalizer else input_size(layers))
     except PolicyError:
@@ -69,7 +70,7 @@ def _fits(layers: Sequence[Layer], normalizer: Normalizer | None) -> bool:
     return True
 
 
-def _read_a2c(network: Weights, normalizer: Normalizer | None) -> Actor:
+def _read_a2c(network: Weights, normalizer: StoredNormalizer | None) -> StoredActor:
     if network.names(r"^logits\."):
         raise PolicyError("its actions are discrete, and td3 runs continuous ones")
     network.drop(r"^(sigma|value|critic_|c_rnn|c_layer_norm|_disc|_enc)")
@@ -91,15 +92,15 @@ def _read_a2c(network: Weights, normalizer: Normalizer | None) -> Actor:
     head = modules.linear(network, "mu")
     network.expect_all_taken()
     if not rnn:
-        return Actor("rl_games", [*mlp, head], doubts=reader.doubts)
+        return StoredActor("rl_games", [*mlp, head], doubts=reader.doubts)
     fits = [[*body, head] for body in _arrangements(mlp, rnn) if _fits([*body, head], normalizer)]
     if len(fits) == 1:
-        return Actor("rl_games", fits[0], doubts=reader.doubts)
+        return StoredActor("rl_games", fits[0], doubts=reader.doubts)
     doubt = "shapes do not tell whether its recurrent layer comes before the MLP or after it"
-    return Actor("rl_games", [*mlp, *rnn, head], doubts=[doubt])
+    return StoredActor("rl_games", [*mlp, *rnn, head], doubts=[doubt])
 
 
-def read(weights: Weights) -> Actor:
+def read(weights: Weights) -> StoredActor:
     is_sac = _is_sac(weights)
     weights.drop(_NOT_ACTOR)
     model = "model." * bool(weights.names(r"^model\."))

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints import modules
-from td3_train._importers.checkpoints.actor import Actor
-from td3_train._importers.checkpoints.layers import Branches, Function, Layer, Linear, of_kind
+from td3_train._importers.checkpoints.actor import StoredActor
+from td3_train._importers.checkpoints.layers import Branches, Function, of_kind
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.normalizer import Normalizer
+from td3_train._importers.normalizer import StoredNormalizer
 
 _CLIP_ACTIONS = "no clip_actions in the env's wrapper. If training had one, give a spec's raw_clip"
 
@@ -23,17 +24,17 @@ def recognises(weights: Weights) -> bool:
     return bool(joint or weights.names(apart))
 
 
-def empirical_normalizer(statistics: Weights) -> Normalizer | None:
+def empirical_normalizer(statistics: Weights) -> StoredNormalizer | None:
     """FastTD3 has the same."""
     if not statistics.names():
         return None
     mean, deviation = statistics.vector("_mean").numpy(), statistics.vector("_std").numpy()
     statistics.drop("^(_var|count)$")
     statistics.expect_all_taken()
-    return Normalizer("rsl_rl", mean, deviation)
+    return StoredNormalizer("rsl_rl", mean, deviation)
 
 
-def _residual_mlp(model: Weights) -> Actor:
+def _residual_mlp(model: Weights) -> StoredActor:
     layers: list[Layer] = [
         modules.batch_norm(model, "mlp.input_norm"),
         modules.linear(model, "mlp.input_layer"),
@@ -45,10 +46,10 @@ def _residual_mlp(model: Weights) -> Actor:
             path += [modules.batch_norm(model, f"{block}.norm{half}"), Function("relu")]
         layers.append(Branches("sum", [[], path]))
     norm = replace(modules.layer_norm(model, "mlp.output_norm"), centred=False, epsilon=1e-6)
-    return Actor("rsl_rl", [*layers, norm, modules.linear(model, "mlp.output_layer")])
+    return StoredActor("rsl_rl", [*layers, norm, modules.linear(model, "mlp.output_layer")])
 
 
-def _with_distribution(actor: Actor, model: Weights) -> Actor:
+def _with_distribution(actor: StoredActor, model: Weights) -> StoredActor:
     layers, last_gaps = modules.without_last_gaps(actor.layers)
     if "distribution.range_scale" in model:  # SAC's
         size = of_kind(layers, Linear)[-1].gives // 2
@@ -66,7 +67,7 @@ def _with_distribution(actor: Actor, model: Weights) -> Actor:
     return replace(actor, layers=layers, doubts_head="it has no deviations of its own")
 
 
-def read(weights: Weights) -> Actor:
+def read(weights: Weights) -> StoredActor:
     if weights.names(r"^model_state_dict\."):
         model = weights.part("model_state_dict.")
         role = "student" if model.names(r"^student\.") else "actor"

@@ -16,11 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from td3_serve._errors import PolicyError
+from td3_train._actor.layers import Linear
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints import modules
-from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.functions import ACTIVATIONS
-from td3_train._importers.checkpoints.layers import BatchNorm, Function, Linear, of_kind
+from td3_train._importers.checkpoints.layers import BatchNorm, Function, of_kind
 from td3_train._importers.checkpoints.notation import kind_named
 from td3_train._importers.checkpoints.pickles import literals, load_checkpoint
 from td3_train._importers.checkpoints.state_dict import read_actor
@@ -129,7 +130,7 @@ def _shows_vec_normalize(data: Mapping[str, Any]) -> bool:
     return original.dtype != last.dtype or bool(inside[0] and not inside[1])
 
 
-def _on_policy(weights: Weights, settings: Mapping[str, Any], sde: bool) -> Actor:
+def _on_policy(weights: Weights, settings: Mapping[str, Any], sde: bool) -> StoredActor:
     """PPO, A2C, TRPO and RecurrentPPO."""
     weights.drop(r"^(log_std|(mlp_extractor\.)?value_net\.|(vf|sde)_features_extractor\.)")
     weights.drop(r"^(lstm_)?critic\.")
@@ -148,7 +149,7 @@ def _on_policy(weights: Weights, settings: Mapping[str, Any], sde: bool) -> Acto
     )
 
 
-def _off_policy(weights: Weights, settings: Mapping[str, Any], sde: bool) -> Actor:
+def _off_policy(weights: Weights, settings: Mapping[str, Any], sde: bool) -> StoredActor:
     """TD3, DDPG, SAC, TQC and CrossQ."""
     is_stochastic = weights.drop(r"^(log_std|sde_features_extractor\.)")
     weights.tensors = {
@@ -167,7 +168,7 @@ def _off_policy(weights: Weights, settings: Mapping[str, Any], sde: bool) -> Act
     return replace(actor, layers=layers, activation=_activation(settings, "relu"), output="tanh")
 
 
-def _ars(weights: Weights, settings: Mapping[str, Any], is_linear: bool) -> Actor:
+def _ars(weights: Weights, settings: Mapping[str, Any], is_linear: bool) -> StoredActor:
     actor = read_actor(FORMAT, weights, "action_net")
     layers, last_gaps = modules.without_last_gaps(actor.layers)
     squashes = bool(settings.get("squash_output", not is_linear))
@@ -177,7 +178,7 @@ def _ars(weights: Weights, settings: Mapping[str, Any], is_linear: bool) -> Acto
     return replace(actor, layers=layers, activation=_activation(settings, "relu"), output=output)
 
 
-def _read(data: Mapping[str, Any], weights: Weights) -> Actor:
+def _read(data: Mapping[str, Any], weights: Weights) -> StoredActor:
     settings, space = data["policy_kwargs"], data["action_space"]
     if _kind(space) != "Box":
         raise PolicyError(f"its actions are {_kind(space)}, and td3 runs continuous ones")
@@ -221,7 +222,7 @@ def _read(data: Mapping[str, Any], weights: Weights) -> Actor:
     )
 
 
-def read(entries: Mapping[str, bytes]) -> Actor:
+def read(entries: Mapping[str, bytes]) -> StoredActor:
     weights = Weights.of(load_checkpoint(entries["policy.pth"]))
     is_recurrent = bool(weights.names(r"^lstm_actor\."))
     try:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from td3_serve._errors import PolicyError
-from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.layers import input_size
 from td3_train._importers.checkpoints.state_dict import read_state_dict
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.normalizer import Normalizer
+from td3_train._importers.normalizer import StoredNormalizer
 
 _POLICY = r"(log_std_parameter|\w+_container\.\d+\.weight)$"
 _APART = (
@@ -39,14 +39,14 @@ def is_scaler(weights: Weights) -> bool:
     return "running_variance" in weights
 
 
-def read_scaler(statistics: Weights) -> Normalizer:
+def read_scaler(statistics: Weights) -> StoredNormalizer:
     mean, variance = statistics.vector("running_mean"), statistics.vector("running_variance")
     statistics.drop("^current_count$")
     statistics.expect_all_taken()
-    return Normalizer.of_variance("skrl", mean, variance)
+    return StoredNormalizer.of_variance("skrl", mean, variance)
 
 
-def read(weights: Weights) -> Actor:
+def read(weights: Weights) -> StoredActor:
     if not _is_agent(weights):
         actor = read_state_dict(weights)
         return replace(actor, format="skrl", rescales="ask", lacks_normalizer=_APART)

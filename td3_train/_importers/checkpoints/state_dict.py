@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from td3_serve._errors import PolicyError, listing
-from td3_train._importers.checkpoints.actor import Actor
-from td3_train._importers.checkpoints.layers import Linear, input_size, of_kind
+from td3_train._actor.layers import Linear
+from td3_train._importers.checkpoints.actor import StoredActor
+from td3_train._importers.checkpoints.layers import input_size, of_kind
 from td3_train._importers.checkpoints.modules import ModuleReader
 from td3_train._importers.checkpoints.weights import Weights
 from td3_train._importers.network import Bounds
@@ -35,11 +36,11 @@ _HISTORY = (
 _COUNTER = _word("steps?|it|iter|iteration|epochs?|episodes?|count|updates?")
 
 
-def read_actor(format: str, weights: Weights, *names: str) -> Actor:
+def read_actor(format: str, weights: Weights, *names: str) -> StoredActor:
     """Of the modules with these names, in this order."""
     reader = ModuleReader(weights)
     layers = reader.read(*names)
-    return Actor(
+    return StoredActor(
         format,
         layers,
         doubts=reader.doubts,
@@ -96,7 +97,7 @@ def _bounds(weights: Weights, size: int) -> Bounds | None:
     return middle - half, middle + half
 
 
-def _head_doubt(actor: Actor, whole: Weights) -> str | None:
+def _head_doubt(actor: StoredActor, whole: Weights) -> str | None:
     """Signs that an actor without deviations of its own has them in its last layer."""
     outputs = of_kind(actor.layers, Linear)[-1].gives
     critics = {
@@ -114,7 +115,7 @@ def _head_doubt(actor: Actor, whole: Weights) -> str | None:
     )
 
 
-def read_state_dict(weights: Weights) -> Actor:
+def read_state_dict(weights: Weights) -> StoredActor:
     whole = replace(weights, tensors=dict(weights.tensors))
     weights = _only_actor(_first_of_several(weights))
     if not weights.names(r"weight(_ih.*)?$"):

@@ -7,11 +7,11 @@ import numpy as np
 
 from td3_serve._errors import PolicyError
 from td3_train._importers import conversions
-from td3_train._importers.checkpoints.actor import Actor
+from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.layers import Function, filled
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.normalizer import Normalizer
+from td3_train._importers.normalizer import StoredNormalizer
 
 _FIRST_LAYER = r"^((.*\.)?actor\.|)preprocess\.model\.model\.0\.weight$"
 _SCALING = (
@@ -29,7 +29,7 @@ def recognises(weights: Weights) -> bool:
     return bool(_prefixes(weights))
 
 
-def _normalizer(statistics: Weights) -> Normalizer | None:
+def _normalizer(statistics: Weights) -> StoredNormalizer | None:
     """Its examples save VectorEnvNormObs's statistics with the model."""
     if not statistics.names():
         return None
@@ -38,10 +38,10 @@ def _normalizer(statistics: Weights) -> Normalizer | None:
     epsilon, clip = (statistics.values.get(key, "") for key in ("eps", "clip_max"))
     if isinstance(epsilon, str | None) or isinstance(clip, str):
         raise PolicyError("its obs_rms lacks the numbers eps and clip_max")
-    return Normalizer.of_variance("sb3", mean, variance, epsilon=epsilon, clip=clip or np.inf)
+    return StoredNormalizer.of_variance("sb3", mean, variance, epsilon=epsilon, clip=clip or np.inf)
 
 
-def read(weights: Weights) -> Actor:
+def read(weights: Weights) -> StoredActor:
     first, *others = _prefixes(weights)
     if weights.names(r"(^|\.)(vae|actor_perturbation)\."):
         raise PolicyError("it is BCQ, which acts by sampling. td3 runs a deterministic actor")

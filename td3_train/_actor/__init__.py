@@ -1,0 +1,1 @@
+"""The one description of an actor, and its parts. None of it needs torch."""

@@ -1,0 +1,110 @@
+"""An actor with the run that made it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from td3_serve._errors import UsageError
+from td3_train._actor.actor import Actor, Inputs, dense_layers
+from td3_train._config.schema import DESCRIPTIVE, Config
+from td3_train._config.settings import amend, read_settings
+from td3_train._data.statistics import RunningStatistics
+from td3_train._envs.interface import Interface
+from td3_train._run import folder as run_folder
+from td3_train._run.checkpoint import Arrays, Checkpoint, open_checkpoint
+
+_INTERFACE = TypeAdapter(Interface)
+# What users call each actor, and the name of its network.
+ACTORS = {"main": "actor", "optimistic": "optimistic_actor"}
+
+
+def describe(config: Config, interface: Interface, steps: int, updates: int) -> dict[str, Any]:
+    """The part of a checkpoint's state that every checkpoint has."""
+    return {
+        "config": config.model_dump(mode="json"),
+        "interface": _INTERFACE.dump_python(interface, mode="json"),
+        "steps": steps,
+        "updates": updates,
+    }
+
+
+def read_interface(checkpoint: Checkpoint) -> Interface:
+    return _INTERFACE.validate_python(checkpoint.state["interface"])
+
+
+def network_name(which: str, config: Config) -> str:
+    if which not in ACTORS:
+        raise UsageError(f"the actor is 'main' or 'optimistic', not {which!r}")
+    if which == "optimistic" and not config.optimistic_actor:
+        raise UsageError("this run has no optimistic actor: that needs the oparl preset's setting")
+    return ACTORS[which]
+
+
+@dataclass(frozen=True)
+class TrainedActor:
+    """A copy on the host. `arrays` are both actors' and the statistics, as in a checkpoint."""
+
+    config: Config
+    interface: Interface
+    arrays: Arrays
+    steps: int
+    updates: int
+    which: str = "main"
+
+    def __post_init__(self) -> None:
+        network_name(self.which, self.config)
+
+    @classmethod
+    def load(cls, path: Path, which: str = "main") -> "TrainedActor":
+        with open_checkpoint(path) as checkpoint:
+            owners = (*ACTORS.values(), "statistics")
+            arrays = {n: checkpoint[n] for n in checkpoint.names if n.partition(".")[0] in owners}
+            counts = checkpoint.state["steps"], checkpoint.state["updates"]
+            return cls(checkpoint.config, read_interface(checkpoint), arrays, *counts, which)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.updates >= self.config.policy_delay
+
+    @property
+    def statistics(self) -> RunningStatistics:
+        statistics = RunningStatistics(self.interface.stored_observations.size, self.config)
+        statistics.restore(self.arrays)
+        return statistics
+
+    @property
+    def actor(self) -> Actor:
+        config, name = self.config, ACTORS[self.which]
+        inputs, normalizer = Inputs.of(config, self.interface), self.statistics.normalizer()
+        weights = [
+            (self.arrays[f"{name}.weight{i}"], self.arrays[f"{name}.bias{i}"])
+            for i in range(len(config.actor_hidden) + 1)
+        ]
+        layers = dense_layers(weights, config.actor_activation)
+        return Actor(
+            inputs, normalizer and normalizer.picked(inputs.columns), layers, self.interface.actions
+        )
+
+    def description(self) -> dict[str, Any]:
+        return describe(self.config, self.interface, self.steps, self.updates)
+
+    def described_by(self, folder: Path) -> "TrainedActor":
+        """With the names, period and safe action that its run's config.toml has now."""
+        if not (file := folder / run_folder.CONFIG).is_file():
+            return self
+        settings = {"safe_action": None} | read_settings(file)
+        config = amend(self.config, {n: settings[n] for n in DESCRIPTIVE & settings.keys()})
+        if config == self.config:
+            return self
+        return replace(self, config=config, interface=self.interface.described_by(config))
+
+
+def chosen_actor(path: Path, checkpoint: str | None, which: str) -> tuple[str, TrainedActor]:
+    """With its checkpoint's name. An untrained best one yields to the latest."""
+    name, file = run_folder.locate(path, checkpoint)
+    trained = TrainedActor.load(file, which)
+    if name == "best" and not checkpoint and not trained.is_trained:
+        return chosen_actor(path, "latest", which)
+    return name, trained.described_by(path)

@@ -1,0 +1,1 @@
+"""`Agent`, and the state behind it that the training loop drives."""

@@ -1,0 +1,212 @@
+"""TD3 for a loop of your own."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from td3_serve import _tensors as tensors
+from td3_serve._errors import UsageError
+from td3_train._agent.state import AgentState
+from td3_train._arrays import HOST, Device, Indices, Rows, device_for, device_of, is_tensor
+from td3_train._config.schema import Config
+from td3_train._config.settings import resolve
+from td3_train._data.datasets import load_transitions, read_transitions
+from td3_train._envs.batch import Steps
+from td3_train._envs.forms import as_gymnasium_space
+from td3_train._envs.interface import Interface
+from td3_train._envs.spaces import Reader, leaves
+from td3_train._errors import CheckpointError, TransitionError
+from td3_train._learn.learner import Snapshot
+from td3_train._learn.losses import Losses
+from td3_train._reporter import say
+from td3_train._run.checkpoint import open_checkpoint, write_checkpoint
+from td3_train._run.folder import LATEST
+
+EnvIndex = int | Sequence[int] | Indices | None
+
+
+class Agent:
+    """Acts, remembers and learns. Observations and actions are in the env's own units.
+
+    `settings` are those of docs/settings.md. The spaces are one env's. `act` and `observe` also
+    take a batch, with a row for each of the envs in `env_index`: by default, 0, 1 and so on.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        preset: str = "td3",
+        **settings: Any,
+    ) -> None:
+        config = resolve({"preset": preset, **settings})
+        spaces = as_gymnasium_space(observation_space), as_gymnasium_space(action_space)
+        self._state = AgentState(config, Interface.of(*spaces, config))
+        if self._state.notice:
+            say(self._state.notice)
+
+    @property
+    def config(self) -> Config:
+        return self._state.config
+
+    @property
+    def steps(self) -> int:
+        """Transitions observed, without logged ones."""
+        return self._state.steps
+
+    @property
+    def updates(self) -> int:
+        return self._state.learner.updates
+
+    def act(self, obs: Any, explore: bool = True, *, env_index: EnvIndex = None) -> Any:
+        """An element of the action space, or a batch. With `explore=False` it is the export's."""
+        interface, (envs, is_batch) = self._state.interface, self._envs(obs, env_index)
+        rows = self._rows(interface.actor_reader, obs, len(envs), is_batch)
+        actions = interface.actions.for_env(self._state.act(self._state.slots(envs), rows, explore))
+        if not is_batch:
+            return actions.reshape(interface.actions.shape)
+        actions, example = actions.reshape(-1, *interface.actions.shape), _first_array(obs)
+        if not is_tensor(example) and device_for(example) is HOST:
+            return actions
+        return tensors.like(device_of(tensors.as_tensor(example, "obs")).put(actions), example)
+
+    def observe(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        env_index: EnvIndex = None,
+    ) -> None:
+        """Store one step, or one of each env. NaN or infinity is refused, and changes nothing."""
+        state, (envs, is_batch) = self._state, self._envs(obs, env_index)
+        count, size = len(envs), state.interface.actions.size
+        before, after = (
+            self._rows(state.interface.reader, each, count, is_batch) for each in (obs, next_obs)
+        )
+        device = device_of(before)
+        # A narrow range far from zero needs all the digits of a float64.
+        is_exact = device is HOST and getattr(action, "dtype", None) == np.dtype(float)
+        checked = self._numbers("action", action, count * size, device)
+        actions = (np.asarray(action) if is_exact else checked).reshape(count, size)
+        named = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        rewards, *ends = (self._numbers(name, each, count, HOST) for name, each in named.items())
+        steps = Steps.of(
+            state.slots(envs), before, actions, rewards, device.put(after), *(e != 0 for e in ends)
+        )
+        state.expect_finite(steps)
+        state.store(steps)
+        state.experience.point_out_other_units(actions)
+
+    def reset(self, env_index: EnvIndex = None) -> None:
+        """Say that an episode ended without `observe` seeing its end: of these envs, or of all."""
+        state = self._state
+        state.end(
+            state.all_slots() if env_index is None else state.slots(self._envs(None, env_index)[0])
+        )
+
+    def add_data(self, data: str | os.PathLike[str] | Mapping[str, Any]) -> int:
+        """Fill the buffer from logged transitions, which count towards the warm-up."""
+        if isinstance(data, Mapping):
+            log = read_transitions(data, self._state.interface)
+        else:
+            log = load_transitions(Path(data), self._state.interface)
+        self._state.add_logged(log)
+        return len(log.envs)
+
+    def update(self, batch: Mapping[str, Any] | None = None) -> Losses | None:
+        """Make the last `observe`'s updates, and give the last losses; None before learning starts.
+
+        With `batch`, arrays named like `observe`'s arguments, make one update on exactly that.
+        """
+        if batch is None:
+            return self._state.update()
+        if not isinstance(batch, Mapping):
+            raise UsageError("a batch maps obs, action, reward, next_obs and terminated to arrays")
+        return self._state.update_on(read_transitions(batch, self._state.interface))
+
+    def choose_critics(self, members: Sequence[int] | None = None) -> None:
+        """Limit the ensemble to these members, or use all again. The others stand still."""
+        self._state.learner.choose(members)
+
+    def snapshot_critics(self, members: Sequence[int] | None = None) -> Snapshot:
+        """A copy of these members, or of all, for `restore_critics`."""
+        return self._state.learner.snapshot(members)
+
+    def restore_critics(self, snapshot: Snapshot) -> None:
+        self._state.learner.restore(snapshot)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that `load` needs to go on exactly, as one safetensors file."""
+        write_checkpoint(_checkpoint_path(path), *self._state.capture())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
+        """From `save`'s file, or a run folder. `settings` may change what a resumed run may."""
+        with open_checkpoint(_checkpoint_path(path)) as checkpoint:
+            if "agent" not in checkpoint.state:
+                raise CheckpointError(
+                    f"{path} holds only an actor. To go on training, load {LATEST}"
+                )
+            agent = cls.__new__(cls)
+            agent._state = AgentState.restored(checkpoint, settings)
+        return agent
+
+    def _envs(self, obs: Any, env_index: EnvIndex) -> tuple[Sequence[int], bool]:
+        """Their indices, and whether `obs` is a batch."""
+        if isinstance(env_index, Integral):
+            return [int(env_index)], False
+        if env_index is None:
+            count = self._state.interface.observations.rows_in(obs)
+            return range(count or 1), count is not None
+        given = HOST.put(env_index) if is_tensor(env_index) else np.asarray(env_index)
+        if (
+            given.ndim != 1
+            or given.dtype.kind not in "iu"
+            or not 0 < len(given) == len(set(given.tolist()))
+        ):
+            raise UsageError("env_index is a whole number, or a list of distinct ones for a batch")
+        return given.tolist(), True
+
+    def _rows(self, reader: Reader, obs: Any, count: int, is_batch: bool) -> Rows:
+        try:
+            return (
+                reader.rows(obs, count, device_for(_first_array(obs)))
+                if is_batch
+                else reader.one(obs)[None]
+            )
+        except UsageError as error:
+            raise TransitionError(f"step {self.steps + 1}: {error}") from None
+
+    def _numbers(self, field: str, value: Any, size: int, device: Device) -> Rows:
+        what = f"step {self.steps + 1}: the {field}"
+        if math.prod((flat := device.floats(value, what).reshape(-1)).shape) != size:
+            raise TransitionError(f"{what} has {len(flat)} elements instead of {size}")
+        return flat
+
+
+def agent_of(state: AgentState) -> Agent:
+    agent = Agent.__new__(Agent)
+    agent._state = state
+    return agent
+
+
+def state_of(agent: Agent) -> AgentState:
+    return agent._state
+
+
+def _first_array(obs: Any) -> Any:
+    return next(leaves(obs), ("", None))[1]
+
+
+def _checkpoint_path(path: str | os.PathLike[str]) -> Path:
+    return Path(path, LATEST) if Path(path).is_dir() else Path(path)

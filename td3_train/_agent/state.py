@@ -1,0 +1,235 @@
+"""All that an agent consists of. It acts, stores and learns, on rows of a batch of envs."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from td3_serve._errors import UsageError
+from td3_train._actor.trained import ACTORS, TrainedActor, describe, read_interface
+from td3_train._arrays import HOST, Indices, Rows, device_of, gpu
+from td3_train._collect.exploration import Explorer
+from td3_train._config.schema import Config, first_update, warmup
+from td3_train._config.settings import amend
+from td3_train._data.datasets import fingerprint
+from td3_train._data.experience import Experience
+from td3_train._envs.batch import Steps
+from td3_train._envs.interface import Interface
+from td3_train._envs.spaces import first_non_finite
+from td3_train._errors import TrainingError, TransitionError
+from td3_train._learn.cuda_graph import CudaGraphExecutor
+from td3_train._learn.executor import Executor
+from td3_train._learn.learner import Learner
+from td3_train._learn.losses import Losses
+from td3_train._learn.native import NativeExecutor
+from td3_train._run.checkpoint import Arrays, Checkpoint, within
+
+
+class AgentState:
+    """Each env that it has met has a slot: its row in the arrays of running episodes."""
+
+    @torch.inference_mode(False)
+    def __init__(self, config: Config, interface: Interface) -> None:
+        self.config, self.interface = config, interface
+        self.device = gpu.choose_device(config.device)
+        is_on_gpu = gpu.is_gpu(self.device)
+        self._gpu = gpu.torch_device(self.device) if is_on_gpu else None
+        self.random = np.random.default_rng(config.seed)
+        self.explorer = Explorer(config, interface, self.random)
+        self.experience = experience = Experience(config, interface, self._gpu or HOST)
+        sizes = experience.inputs.size, experience.critic_input_size, interface.actions.size
+        self.learner = Learner(*sizes, config, self.device)
+        fastest = CudaGraphExecutor if is_on_gpu else NativeExecutor
+        lacks = fastest.lacks(config, interface) if config.executor == "auto" else []
+        self.executor = (fastest if config.executor == "auto" and not lacks else Executor)(
+            self.learner, experience
+        )
+        # For the user, if the executor is not the one that was to be expected.
+        self.notice = (
+            lacks
+            and f"The update runs in torch: the {fastest.name} executor lacks {' and '.join(lacks)}"
+        )
+        self.steps = self.logged = 0
+        self.datasets: list[dict[str, Any]] = []
+        self._slots: dict[int, int] = {}
+        self._updates_owed, self._last_batch = 0.0, 1
+
+    def slots(self, env_indices: Iterable[int]) -> Indices:
+        known = len(self._slots)
+        slots = [self._slots.setdefault(index, len(self._slots)) for index in env_indices]
+        if len(self._slots) > known:
+            self.explorer.reserve(len(self._slots))
+            self.experience.reserve(len(self._slots))
+        return np.array(slots, np.intp)
+
+    @property
+    def warmup_left(self) -> int:
+        return warmup(self.config) - self.steps - self.logged
+
+    def act(self, slots: Indices, rows: Rows, explores: bool = True) -> Rows:
+        """In the env's units, in float64."""
+        rows = self._workable(rows)
+        self._expect_finite(
+            "the observation (obs)", slots, rows, self.interface.stored_observations.names
+        )
+        names = list(ACTORS)[: 1 + self.config.optimistic_actor]
+        is_warming_up = explores and self.warmup_left > 0
+        actors = [] if is_warming_up else [partial(self._unit_actions, name) for name in names]
+        try:
+            return self.explorer.act(slots, rows, actors, explores)
+        except TrainingError as error:
+            raise TrainingError(f"step {self.steps + 1}: {error}") from None
+
+    def _workable(self, rows: Rows) -> Rows:
+        """Rows stay on the host, and on a GPU if the agent is on one."""
+        return rows if device_of(rows) is HOST else (self._gpu or HOST).put(rows)
+
+    def _unit_actions(self, which: str, inputs: Rows) -> Rows:
+        if normalizer := self.experience.normalizers().get("obs"):
+            inputs = normalizer.on(device_of(inputs))(inputs)
+        return self.executor.act(which, inputs)
+
+    def store(self, steps: Steps) -> None:
+        """`steps.envs` are slots. NaN or infinity is refused, and changes nothing."""
+        if device_of(steps.obs) is not HOST:
+            steps = steps._replace(
+                **{n: self._workable(getattr(steps, n)) for n in ("obs", "action", "next_obs")}
+            )
+        slots, names = steps.envs, self.interface.stored_observations.names
+        self._expect_finite("the observation (next_obs)", slots, steps.next_obs, names)
+        self._expect_finite(
+            "the reward", slots, HOST.floats(steps.reward[:, None], "the reward"), None
+        )
+        self.experience.add(steps)
+        if self.explorer.history.is_needed:  # what was really done may differ
+            self.explorer.history.follow(self.experience.history, slots)
+        if np.count_nonzero(ended := steps.ended):
+            self.explorer.end(slots[ended])
+        self.steps += len(slots)
+        self._last_batch = len(slots)
+
+    def expect_finite(self, steps: Steps) -> None:
+        """What `store` leaves to `act`, for steps that came from elsewhere."""
+        names = self.interface.stored_observations.names
+        self._expect_finite("the observation (obs)", steps.envs, steps.obs, names)
+        self._expect_finite("the action", steps.envs, steps.action, None)
+
+    def _expect_finite(
+        self, what: str, slots: Indices, rows: Rows, names: Sequence[str] | None
+    ) -> None:
+        if place := first_non_finite(rows):
+            row, i = place
+            where = f" in element {names[i] if names else i!r}" if rows.shape[1] > 1 else ""
+            where += f", in env {list(self._slots)[slots[row]]}" if len(self._slots) > 1 else ""
+            value = "NaN" if math.isnan(rows[row, i]) else "infinite"
+            raise TransitionError(f"step {self.steps + 1}: {what} is {value}{where}")
+
+    def all_slots(self) -> Indices:
+        return np.arange(len(self._slots))
+
+    def end(self, slots: Indices) -> None:
+        """Ends these episodes, as a time limit would."""
+        self.experience.end(slots)
+        self.explorer.end(slots)
+
+    def has_logged(self, log: Steps) -> bool:
+        digest, rows = fingerprint(log), len(log.envs)
+        return any(
+            each["rows"] == rows and each.get("sha256", digest) == digest for each in self.datasets
+        )
+
+    def add_logged(self, log: Steps, name: str = "") -> None:
+        if (rows := len(log.envs)) > self.config.buffer_size:
+            raise UsageError(f"the data has {rows:,} transitions: raise buffer_size to hold them")
+        self.experience.point_out_other_units(log.action)
+        self.experience.add_logged(log)
+        self.logged += rows
+        self.datasets.append({"name": name, "rows": rows, "sha256": fingerprint(log)})
+
+    def update(self) -> Losses | None:
+        """Makes the updates that the last batch of steps has earned."""
+        learning = self.steps + self.logged - first_update(self.config) + 1
+        if learning <= 0 or not len(self.experience.buffer):
+            return None
+        self._updates_owed += self.config.updates_per_step * min(self._last_batch, learning)
+        before = self.learner.updates
+        while self._updates_owed > 1 - 1e-9:
+            self._updates_owed -= 1
+            self.executor.update(self.random)
+        return self.learner.losses() if self.learner.updates > before else None
+
+    def update_on(self, batch: Steps) -> Losses:
+        """Makes one update on these single steps, which the statistics then include."""
+        experience = self.experience
+        if experience.history.is_needed:
+            raise UsageError("single transitions lack the past that this actor sees. Use add_data")
+        experience.point_out_other_units(batch.action)
+        experience.statistics.add(batch.obs, batch.next_obs)
+        numbers = np.array([batch.reward, self.config.gamma * ~batch.terminated], np.float32)[
+            ..., None
+        ]
+        fields = {
+            **experience.fields(batch, experience.history),
+            "return": numbers[0],
+            "discount": numbers[1],
+        }
+        self.executor.learn(fields, self.random)
+        return self.learner.losses()
+
+    def trained(self, which: str = "main") -> TrainedActor:
+        arrays = self._weights(*ACTORS.values()) | self.experience.statistics.arrays()
+        copies = {name: array.copy() for name, array in arrays.items()}
+        return TrainedActor(
+            self.config, self.interface, copies, self.steps, self.learner.updates, which
+        )
+
+    def _weights(self, *owners: str) -> Arrays:
+        """Of these networks, or of all with their optimisers."""
+        tensors = self.learner.tensors().items()
+        arrays = {n: HOST.put(t) for n, t in tensors if not owners or n.partition(".")[0] in owners}
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise TrainingError(f"{name} is NaN or infinite: training has diverged. Not saved")
+        return arrays
+
+    def capture(self) -> tuple[dict[str, Any], Arrays]:
+        """It changes nothing."""
+        experience, arrays = self.experience.capture()
+        state = {
+            "updates_owed": self._updates_owed,
+            "last_batch": self._last_batch,
+            "logged": self.logged,
+            "datasets": self.datasets,
+            "members": self.learner.members,
+            "envs": list(self._slots),
+            "random": self.random.bit_generator.state,
+            "experience": experience,
+        }
+        arrays |= within("explorer", self.explorer.capture()) | self._weights()
+        description = describe(self.config, self.interface, self.steps, self.learner.updates)
+        return description | {"agent": state}, arrays
+
+    @classmethod
+    def restored(cls, checkpoint: Checkpoint, changes: Mapping[str, Any]) -> "AgentState":
+        before, state = checkpoint.config, checkpoint.state["agent"]
+        config = amend(before, changes)
+        agent = cls(config, read_interface(checkpoint).described_by(config))
+        for name, tensor in agent.learner.tensors().items():
+            tensor.copy_(torch.from_numpy(checkpoint[name]).reshape(tensor.shape))
+        agent.learner.updates = checkpoint.state["updates"]
+        changed = config.critic_members != before.critic_members
+        agent.learner.choose(config.critic_members if changed else state["members"])
+        agent.slots(state["envs"])
+        agent.experience.restore(state["experience"], checkpoint)
+        agent.explorer.restore(checkpoint.group("explorer"))
+        agent.random.bit_generator.state = state["random"]
+        agent.steps, agent.logged, agent.datasets = (
+            checkpoint.state["steps"],
+            state["logged"],
+            state["datasets"],
+        )
+        agent._updates_owed, agent._last_batch = state["updates_owed"], state["last_batch"]
+        return agent

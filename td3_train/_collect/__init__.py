@@ -1,0 +1,1 @@
+"""Getting transitions: exploration, the collector, and Ray's workers."""

@@ -1,0 +1,130 @@
+"""A Ray actor that steps envs for the learner. It needs no torch, so that it starts quickly."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from td3_serve._errors import Td3Error, UsageError
+from td3_train._actor.actor import Actor, ActorController
+from td3_train._arrays import HOST, Indices, Rows
+from td3_train._cluster.shipment import Shipment
+from td3_train._collect.collector import Collector
+from td3_train._collect.exploration import Explorer
+from td3_train._config.schema import Config
+from td3_train._envs.batch import EnvBatch, Steps
+from td3_train._envs.forms import share_a_robot
+from td3_train._envs.interface import Interface
+from td3_train._envs.make import EnvMaker, batch_for, describe_failure
+from td3_train._envs.spaces import first_non_finite
+from td3_train._errors import TrainingError
+from td3_train._evaluate.episodes import Episodes
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A worker's next batches of steps. They are joined, since Ray sends each array on its own."""
+
+    steps: Steps | None
+    sizes: list[int]
+    # Whether the episodes of the chunk before were given up.
+    follows_a_gap: bool
+    # What stopped the worker for good, after these steps.
+    failure: Td3Error | None
+
+    def batches(self, first_env: int, most: int) -> list[Steps]:
+        if self.steps is None:
+            return []
+        steps = self.steps._replace(envs=self.steps.envs + first_env)
+        bounds = zip(accumulate(self.sizes), self.sizes, strict=True)
+        return [
+            steps.only(slice(end - size, min(end, most)))
+            for end, size in bounds
+            if end - size < most
+        ]
+
+
+def _as_ours(error: Exception) -> Td3Error:
+    """The user's own kinds of exception may not exist where the learner is."""
+    kind = UsageError if isinstance(error, UsageError) else TrainingError
+    cause = error if isinstance(error, Td3Error) else f"the env raised {describe_failure(error)}"
+    return kind(str(cause))
+
+
+class Worker:
+    """Failures are returned, so that the learner can tell them from the loss of a process."""
+
+    def __init__(self, config: Config, interface: Interface, shipment: Shipment, seed: int) -> None:
+        self._config, self._interface, self._shipment, self._seed = (
+            config,
+            interface,
+            shipment,
+            seed,
+        )
+        self._explorer = Explorer(config, interface, np.random.default_rng(seed))
+        self._closing = ExitStack()
+        self._collector: Collector | None = None
+        self._judges: EnvBatch | None = None
+        # There are none during the warm-up.
+        self._actors: Sequence[Actor] = ()
+        self._has_gap = False
+        self._failure: Td3Error | None = None
+
+    def collect(self, actors: Sequence[Actor], random_transitions: int) -> Chunk:
+        batches: list[Steps] = []
+        try:
+            for _ in range(0 if self._failure else self._config.worker_steps):
+                self._actors = actors if random_transitions <= 0 else ()
+                for steps in self._collecting().collect(self._collecting().count):
+                    self._explorer.end(steps.envs[steps.ended])
+                    batches.append(steps)
+                    random_transitions -= len(steps.envs)
+        except Exception as error:
+            self._failure = _as_ours(error)
+        has_gap, self._has_gap = self._has_gap, False
+        sizes = [len(steps.envs) for steps in batches]
+        return Chunk(Steps.joined(batches) if batches else None, sizes, has_gap, self._failure)
+
+    def evaluate(
+        self, actor: Actor, episodes: int, seed: int, max_steps: int
+    ) -> Episodes | Td3Error:
+        try:
+            if self._failure:
+                return self._failure
+            envs = self._judges = self._judges or self._open(min(episodes, self._config.num_envs))
+            if share_a_robot(envs.env, (collector := self._collecting()).envs.env):
+                self._give_up_episodes(collector)
+            return Episodes(episodes, max_steps).run(envs, ActorController(actor, envs.count), seed)
+        except Exception as error:
+            return _as_ours(error)
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _give_up_episodes(self, collector: Collector) -> None:
+        collector.stop()
+        self._explorer.end(np.arange(collector.count))
+        self._has_gap = True
+
+    def _open(self, count: int) -> EnvBatch:
+        return batch_for(self._interface, self._maker.several(count))
+
+    def _collecting(self) -> Collector:
+        if self._collector is None:
+            self._collector = Collector(self._open(self._config.num_envs), self._act, self._seed)
+            self._explorer.reserve(self._collector.count)
+        return self._collector
+
+    @cached_property
+    def _maker(self) -> EnvMaker:
+        return EnvMaker(self._shipment.open(), self._config.env_kwargs, self._closing)
+
+    def _act(self, envs: Indices, rows: Rows) -> Rows:
+        if self._collecting().envs.device is not HOST:
+            raise UsageError("an env on a GPU is stepped where the learner is. Use no workers")
+        if first_non_finite(rows):
+            raise TrainingError("the observation is NaN or infinite")
+        return self._explorer.act(envs, rows, [actor.unit_actions for actor in self._actors])

@@ -1,0 +1,176 @@
+"""Every setting, with its type, range and default. docs/settings.md explains each."""
+
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    """One value stands for a list of one, and text may list several between commas."""
+    if isinstance(value, str):
+        return [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
+    if isinstance(value, np.ndarray):
+        return value.ravel().tolist()
+    return [value] if np.isscalar(value) else value
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+_Word = BeforeValidator(_lower_case)
+_List = BeforeValidator(_as_list)
+Real = Annotated[float, BeforeValidator(_not_a_truth_value)]
+Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
+Count = Annotated[Whole, Field(ge=0, lt=2**63)]
+PositiveCount = Annotated[Whole, Field(ge=1, lt=2**63)]
+Positive = Annotated[Real, Field(gt=0)]
+NotNegative = Annotated[Real, Field(ge=0)]
+Widths = Annotated[tuple[Annotated[Whole, Field(ge=1, le=8192)], ...], Field(max_length=16), _List]
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _List]
+Terms = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1), _List]
+ActionKind = Literal[
+    "joint_position", "joint_velocity", "joint_torque", "delta", "gripper", "unknown"
+]
+ActionKinds = Annotated[tuple[ActionKind, ...], Field(min_length=1), _List]
+Reals = Annotated[tuple[Real, ...], Field(min_length=1), _List]
+Activation = Annotated[Literal["relu", "tanh", "elu", "silu"], _Word]
+
+
+class Config(BaseModel):
+    """The settings of a run. The defaults are the `td3` preset."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    preset: str = "td3"
+    env: str | None = None
+    env_kwargs: dict[str, JsonValue] = {}
+    num_envs: Annotated[Whole, Field(ge=1, le=100_000)] = 1
+    steps: PositiveCount = 1_000_000
+    seed: Count = 0
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _Word] = "auto"
+    executor: Annotated[Literal["auto", "torch"], _Word] = "auto"
+    threads: Annotated[Whole, Field(ge=1, le=1024)] = 1
+
+    # Workers
+    workers: Annotated[Whole, Field(ge=0, le=10_000)] = 0
+    worker_steps: Annotated[Whole, Field(ge=1, le=10_000)] = 16
+    worker_cpus: Annotated[Whole, Field(ge=0, le=1024)] = 0
+
+    # Networks
+    actor_hidden: Widths = (256, 256)
+    actor_activation: Activation = "relu"
+    critic_hidden: Widths = (256, 256)
+    critic_activation: Activation = "relu"
+    critic_init: Annotated[Literal["uniform", "normal"], _Word] = "uniform"
+    critic_layer_norm: bool = False
+    critics: Annotated[Whole, Field(ge=1, le=256)] = 2
+    critic_members: Annotated[tuple[Count, ...], Field(min_length=1), _List] | None = None
+
+    # The update
+    gamma: Annotated[Real, Field(ge=0, le=1)] = 0.99
+    n_step: Annotated[Whole, Field(ge=1, le=1000)] = 1
+    reward_scale: Positive = 1.0
+    loss: Annotated[Literal["squared", "huber"], _Word] = "squared"
+    target_noise: NotNegative = 0.2
+    target_noise_clip: NotNegative = 0.5
+    policy_delay: PositiveCount = 2
+    actor_objective: Annotated[Literal["first", "min"], _Word] = "first"
+    tau: Annotated[Real, Field(gt=0, le=1)] = 0.005
+    target_update: Annotated[Literal["with_actor", "every_update"], _Word] = "with_actor"
+    actor_lr: Positive = 3e-4
+    critic_lr: Positive = 3e-4
+    batch_size: Annotated[Whole, Field(ge=1, le=1 << 20)] = 256
+    buffer_size: PositiveCount = 1_000_000
+    updates_per_step: Annotated[Real, Field(gt=0, le=10_000)] = 1.0
+    learning_starts: Count | None = None
+
+    # Exploration
+    exploration_noise: NotNegative = 0.1
+    noise_kind: Annotated[Literal["gaussian", "ou"], _Word] = "gaussian"
+    ou_theta: NotNegative = 0.15
+    ou_dt: Positive = 0.01
+    warmup_steps: Count | None = None
+    warmup_kind: Annotated[Literal["uniform", "gaussian"], _Word] = "uniform"
+    warmup_noise: NotNegative = 0.1
+    optimistic_actor: bool = False
+    optimistic_reset: PositiveCount = 2_000
+
+    # What the actor sees, and what the contract says
+    actor_observations: Terms | None = None
+    critic_observations: Terms | None = None
+    normalize_observations: bool = False
+    observation_min_std: NotNegative = 1.0
+    observation_clip: Positive = 10.0
+    history: Annotated[Whole, Field(ge=1, le=256)] = 1
+    previous_action: bool = False
+    observation_names: Names | None = None
+    action_names: Names | None = None
+    action_kinds: ActionKinds | None = None
+    action_low: Reals | None = None
+    action_high: Reals | None = None
+    safe_action: Reals | None = None
+    period: Positive | None = None
+
+    # The run
+    eval_every: PositiveCount = 5_000
+    eval_episodes: Count = 10
+    eval_max_steps: PositiveCount = 10_000
+    best_by: Annotated[str, Field(pattern=r"^-?[^-]")] = "return"
+    log_every: PositiveCount = 1_000
+    checkpoint_every: PositiveCount = 10_000
+    replay_episode: bool = True
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        members = self.critic_members or ()
+        if len(set(members)) != len(members) or any(m >= self.critics for m in members):
+            raise ValueError(f"critic_members must be distinct, from 0 to {self.critics - 1}")
+        if self.buffer_size < self.batch_size:
+            raise ValueError(f"buffer_size must be at least batch_size, which is {self.batch_size}")
+        if self.noise_kind == "ou" and self.ou_theta * self.ou_dt > 1:
+            raise ValueError("ou_theta times ou_dt must be at most 1, or the noise overshoots")
+        return self
+
+
+def warmup(config: Config) -> int:
+    """Steps of random actions: as set, or else 25,000, cut to a tenth of a shorter run."""
+    return min(25_000, config.steps // 10) if config.warmup_steps is None else config.warmup_steps
+
+
+def first_update(config: Config) -> int:
+    """Transitions before learning starts."""
+    return warmup(config) if config.learning_starts is None else config.learning_starts
+
+
+# These change how a run is carried out, and not what is learnt.
+INCIDENTAL = frozenset(
+    {"device", "executor", "threads", "worker_cpus", "log_every", "checkpoint_every"}
+)
+
+# These only describe the policy, so they may change when training is over.
+DESCRIPTIVE = frozenset(
+    {"observation_names", "action_names", "action_kinds", "period", "safe_action"}
+)
+
+# These shape the networks or what the buffer holds, so a resumed run cannot change them.
+FIXED_AT_START = frozenset(
+    {
+        *("preset", "seed", "env_kwargs", "actor_hidden", "actor_activation", "critic_hidden"),
+        *("critic_activation", "critic_init", "critics", "optimistic_actor", "gamma", "n_step"),
+        *("buffer_size", "normalize_observations", "observation_clip", "history"),
+        *("previous_action", "action_low", "action_high", "critic_layer_norm"),
+        *("actor_observations", "critic_observations", "observation_min_std"),
+    }
+)
+
+# For a stored run that lacks a setting: the value by which it was trained, unless that is the
+# default above. A preset has no say in it.
+BEFORE_THE_SETTING: dict[str, JsonValue] = {"observation_min_std": 0.0}

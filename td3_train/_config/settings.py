@@ -1,0 +1,215 @@
+"""From a preset, a TOML file and single settings to one Config."""
+
+import os
+import re
+import tomllib
+import unicodedata
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._text import UNDECODED, as_text
+from td3_train._config.presets import LEARNING_STARTS_IN_BATCHES, PRESETS
+from td3_train._config.schema import DESCRIPTIVE, FIXED_AT_START, Config, warmup
+from td3_train._envs.make import absolute_name
+from td3_train._errors import newer_format
+from td3_train._run.checkpoint import read_header
+from td3_train._run.folder import CONFIG, LATEST
+
+Settings = dict[str, Any]
+PathLike = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+
+_MAX_CHARACTERS = 1 << 20
+# What other libraries call a setting, where spelling alone would not lead to ours.
+_KNOWN_AS = {
+    "lr": "'actor_lr' and 'critic_lr'",
+    "learning_rate": "'actor_lr' and 'critic_lr'",
+    "discount": "'gamma'",
+    "policy_noise": "'target_noise'",
+    "policy_freq": "'policy_delay'",
+    "gradient_steps": "'updates_per_step'",
+    "total_timesteps": "'steps'",
+    "net_arch": "'actor_hidden' and 'critic_hidden'",
+    "hidden": "'actor_hidden' and 'critic_hidden'",
+    "activation": "'actor_activation' and 'critic_activation'",
+}
+
+
+def known_name(key: str) -> str:
+    name = key.strip().lower().replace("-", "_")
+    if name in Config.model_fields:
+        return name
+    hint = (
+        f" Use {_KNOWN_AS[name]}." if name in _KNOWN_AS else did_you_mean(name, Config.model_fields)
+    )
+    raise UsageError(f"there is no setting {key!r}.{hint}")
+
+
+def merge(*layers: Mapping[str, Any]) -> Settings:
+    """Later layers win; `env_kwargs` are merged key by key."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            name = known_name(key)
+            if isinstance(value, Mapping) and isinstance(merged.get(name), Mapping):
+                value = {**merged[name], **value}
+            merged[name] = value
+    return merged
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Also as editors save it: with a byte order mark, in UTF-16, or with other line ends."""
+    with path.open("rb") as raw, as_text(raw) as file:
+        text = file.read(_MAX_CHARACTERS + 1)
+    if len(text) > _MAX_CHARACTERS:
+        raise UsageError(f"{path} is larger than the limit of {_MAX_CHARACTERS} characters")
+    try:
+        table = tomllib.loads(text.rstrip("\0\x1a"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}{_culprit(text, error)}") from None
+    if UNDECODED in repr(table):  # in a comment, such as a degree sign, it does no harm
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8")
+    return table
+
+
+def _culprit(text: str, error: Exception) -> str:
+    """The line that an error is about, and any character in it that only looks like TOML's."""
+    if not (place := re.search(r"at line (\d+)", str(error))):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1].strip(" \t")
+    odd = next((c for c in line.partition("#")[0] if not (c.isascii() or c.isalnum())), "")
+    if odd == UNDECODED:
+        return ". It is not UTF-8 text: save it as UTF-8"
+    hint = f". It has a {unicodedata.name(odd, 'control character').lower()}" if odd else ""
+    return f": {line[:80]}{hint}"
+
+
+def read_settings(path: Path) -> Settings:
+    """A file without a `format_version` has version 1, so that version is never written."""
+    table = read_toml(path)
+    version = table.pop("format_version", FORMAT_VERSION)
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path}: format_version is a whole number from 1 up, not {version!r}")
+    if version > FORMAT_VERSION:
+        raise UsageError(newer_format(path, "settings", version, FORMAT_VERSION))
+    try:
+        settings = merge(table)
+    except UsageError as error:
+        if path.name == CONFIG and path.with_name(LATEST).is_file():
+            read_header(path.with_name(LATEST))  # it tells a newer td3's setting from a misspelling
+        raise UsageError(f"{path}: {error}") from None
+    if len(settings) != len(table):
+        raise UsageError(f"{path} gives a setting twice, in two spellings")
+    return settings
+
+
+def gather(
+    file: PathLike | None, settings: Mapping[str, Any], preset: str | None, env: str | None
+) -> Settings:
+    """All that a call of `train` or `sweep` gives, with the env's name as it works anywhere."""
+    named = {name: value for name, value in (("preset", preset), ("env", env)) if value is not None}
+    given = merge(read_settings(Path(file)) if file else {}, settings, named)
+    if isinstance(given.get("env"), str):
+        given["env"] = absolute_name(given["env"])
+    return given
+
+
+def as_paths(given: PathLike | Iterable[PathLike] | None) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given or ()))
+
+
+def as_layer(key: str, value: Any) -> Settings:
+    """For `merge`. The key may be `env_kwargs.KEY`."""
+    name, _, inner = key.partition(".")
+    return {name: {inner.strip(): value} if inner else value}
+
+
+def parse_value(text: str) -> Any:
+    word = text.strip().lower()
+    if word in ("none", "null"):
+        return None
+    try:
+        return tomllib.loads(f"value = {word if word in ('true', 'false') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text.strip()
+
+
+def parse_assignments(assignments: Iterable[str]) -> Settings:
+    """`KEY=VALUE` texts. A value is TOML, or else plain text; `env_kwargs.KEY` reaches the env."""
+    layers = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}")
+        layers.append(as_layer(key, parse_value(text)))
+    return merge(*layers)
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
+    try:
+        return Config(**settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise UsageError(reason) from None
+        name = str(problem["loc"][0])
+        if name == "device":
+            reason = "it should be 'auto', 'cpu', 'cuda' or 'cuda:N'"
+        reason = reason.replace("Input should", "it should")
+        raise UsageError(f"{name} cannot be {settings[name]!r}: {reason}") from None
+
+
+def resolve(settings: Mapping[str, Any]) -> Config:
+    """A new run's config: the preset that `settings` name, then the rest of them."""
+    settings = merge(settings)
+    preset = str(settings.get("preset", "td3")).strip().lower()
+    if preset not in PRESETS:
+        raise UsageError(
+            f"there is no preset {preset!r}; there are {listing(PRESETS)}."
+            + did_you_mean(preset, PRESETS)
+        )
+    config = validate(merge(PRESETS[preset], settings, {"preset": preset}))
+    # Settled now, so that resuming with more steps does not start the warm-up again.
+    settled = {"warmup_steps": warmup(config)}
+    if config.learning_starts is None and preset in LEARNING_STARTS_IN_BATCHES:
+        settled["learning_starts"] = LEARNING_STARTS_IN_BATCHES[preset] * config.batch_size
+    return config.model_copy(update=settled)
+
+
+def amend(config: Config, settings: Mapping[str, Any]) -> Config:
+    """A resumed run's config."""
+    amended = validate(merge(config.model_dump(), settings))
+    for name in sorted(FIXED_AT_START):
+        before, after = getattr(config, name), getattr(amended, name)
+        if before != after and not (name == "preset" and after.lower() == before):
+            raise UsageError(
+                f"{name} was {before!r} when the run started, and cannot become {after!r}. "
+                "Leave it as it was, or start a new run"
+            )
+    for name in sorted(DESCRIPTIVE - {"safe_action"}):
+        if getattr(config, name) is not None and getattr(amended, name) is None:
+            raise UsageError(
+                f"{name} has replaced the env's own, which the run lacks. Give a value"
+            )
+    return amended.model_copy(update={"preset": config.preset})
+
+
+def to_toml(config: Config) -> str:
+    """TOML has no null, so what is unset is left out; the checkpoint has the whole config."""
+
+    def without_none(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: without_none(v) for k, v in value.items() if v is not None}
+        return value
+
+    try:
+        return tomli_w.dumps(without_none(config.model_dump()))
+    except TypeError:
+        raise UsageError("a list in env_kwargs cannot hold None, since TOML has no null") from None

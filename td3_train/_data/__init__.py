@@ -1,0 +1,1 @@
+"""What is learnt from: the replay buffer, n-step windows, statistics and logged data."""

@@ -1,0 +1,83 @@
+"""The replay buffer: a ring of rows with named fields, on the host or on a GPU."""
+
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+
+import numpy as np
+
+from td3_serve._errors import UsageError
+from td3_serve._observation import Floats
+from td3_train._arrays import HOST, Device, Rows, device_of
+
+# Rows of transitions, by the names of their fields. Each is a matrix of float32.
+Fields = Mapping[str, Rows]
+
+_MOST_WAITING = 1024
+
+
+class ReplayBuffer:
+    """The fields lie side by side in one table, so that one gather draws a batch."""
+
+    def __init__(self, capacity: int, widths: Mapping[str, int], device: Device) -> None:
+        ends = list(accumulate(widths.values()))
+        self.columns = {n: slice(end - widths[n], end) for n, end in zip(widths, ends, strict=True)}
+        self.capacity, self.device, self.added = capacity, device, 0
+        needed, free = 4 * capacity * ends[-1], device.free_memory()
+        if needed > free:
+            raise UsageError(
+                f"a buffer of {capacity:,} transitions takes {needed / 1e9:,.1f} GB, and "
+                f"{free / 1e9:,.1f} GB of {'GPU ' * (device is not HOST)}memory is free. Lower "
+                "buffer_size"
+            )
+        self.table = device.zeros(capacity, ends[-1])
+        # Rows from the host gather here, and go to a GPU together.
+        self._waiting: list[Floats] = []
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, fields: Fields) -> None:
+        parts = [fields[name] for name in self.columns]
+        source = device_of(parts[0])
+        rows = source.xp.concatenate(parts, axis=1)
+        if source is HOST and self.device is not HOST and len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(rows)
+            self.added += len(rows)
+            return
+        self.flush()
+        self.added += len(rows)
+        self._write(self.device.put(rows))
+
+    def flush(self) -> None:
+        """After it, the table has every row that was added."""
+        if self._waiting:
+            self._write(self.device.put(np.concatenate(self._waiting)))
+            self._waiting.clear()
+
+    def _write(self, rows: Rows) -> None:
+        """As the newest rows."""
+        rows = rows[-self.capacity :]
+        start = (self.added - len(rows)) % self.capacity
+        fitting = min(len(rows), self.capacity - start)
+        self.table[start : start + fitting] = rows[:fitting]
+        if fitting < len(rows):
+            self.table[: len(rows) - fitting] = rows[fitting:]
+
+    def take(self, places: Rows) -> dict[str, Rows]:
+        """`places` are on the buffer's device, and it has been flushed."""
+        rows = (
+            self.table.take(places, 0)
+            if self.device is HOST
+            else self.table.index_select(0, places)
+        )
+        return {name: rows[:, columns] for name, columns in self.columns.items()}
+
+    def on_host(self) -> Floats:
+        self.flush()
+        return HOST.put(self.table[: len(self)])  # type: ignore[no-any-return]
+
+    def restore(self, added: int, fill: Callable[[Floats], None]) -> None:
+        self.added = added
+        fill(rows := self.on_host())
+        if self.device is not HOST:
+            self.table[: len(rows)] = self.device.xp.from_numpy(rows)

@@ -1,0 +1,163 @@
+"""From a batch of envs' steps to the replay buffer's rows."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from td3_serve._observation import Floats
+from td3_train._actor.actor import Inputs
+from td3_train._actor.history import History
+from td3_train._actor.normalizer import Normalizer
+from td3_train._arrays import Device, Indices, Rows, device_of
+from td3_train._config.schema import Config
+from td3_train._data.buffer import Fields, ReplayBuffer
+from td3_train._data.statistics import RunningStatistics
+from td3_train._data.windows import Windows
+from td3_train._envs.batch import Steps
+from td3_train._envs.interface import Interface
+from td3_train._run.checkpoint import Arrays, Checkpoint, within
+
+# A checkpoint holds the buffer in pieces of this many bytes, and reads one at a time.
+_PIECE_BYTES = 16 << 20
+_LOGGED_EPISODES_AT_ONCE = 4096
+
+
+def _pieces(rows: Floats) -> Arrays:
+    length = max(_PIECE_BYTES // (4 * rows.shape[1]), 1)
+    return {f"buffer.{at}": rows[at : at + length] for at in range(0, len(rows), length)}
+
+
+def _shared_columns(inputs: Inputs, interface: Interface) -> list[slice]:
+    """The runs of the actor's inputs that the critics see too."""
+    terms = inputs.observations.places
+    hidden = set(inputs.observations.columns(terms.keys() - (interface.critic_terms or terms)))
+    edges = np.flatnonzero(
+        np.diff([False, *(each not in hidden for each in inputs.columns), False])
+    )
+    return [slice(*run) for run in edges.reshape(-1, 2).tolist()]
+
+
+class Experience:
+    """The buffer, the observations' statistics, and the episodes that are still running.
+
+    The field "obs" has the actor's inputs, and "critic_obs" what only the critics see, both raw.
+    """
+
+    def __init__(self, config: Config, interface: Interface, device: Device) -> None:
+        self._config, self._actions = config, interface.actions
+        self.inputs = Inputs.of(config, interface)
+        self._actors, size = self.inputs.observations.size, interface.stored_observations.size
+        # For each column of a field, its element of a row of observations.
+        self._elements = {"obs": self.inputs.columns}
+        if size > self._actors:
+            self._elements["critic_obs"] = list(range(self._actors, size))
+        self.shared_columns = _shared_columns(self.inputs, interface)
+        self.critic_input_size = (
+            size - self._actors + sum(c.stop - c.start for c in self.shared_columns)
+        )
+        seen = {name: len(elements) for name, elements in self._elements.items()}
+        widths = seen | {"action": interface.actions.size, "return": 1}
+        widths |= {f"next_{name}": width for name, width in seen.items()} | {"discount": 1}
+        self.buffer = ReplayBuffer(config.buffer_size, widths, device)
+        self.statistics = RunningStatistics(size, config)
+        self.history, self.windows = self._episodes(0)
+        self._normalizers: tuple[float, dict[str, Normalizer]] = (-1, {})
+        self._warned_of_bounds = False
+
+    def _episodes(self, count: int) -> tuple[History, Windows]:
+        windows = Windows(self._config.n_step, self._config.gamma, self.buffer)
+        windows.reserve(count)
+        return self.inputs.history(count), windows
+
+    def reserve(self, count: int) -> None:
+        self.history.reserve(count)
+        self.windows.reserve(count)
+
+    def normalizers(self) -> dict[str, Normalizer]:
+        """For "obs" and "critic_obs", by the statistics as they are now; or none."""
+        count = self.statistics.count[0]
+        if self._normalizers[0] != count and (whole := self.statistics.normalizer()):
+            is_whole = self.inputs.size == self._actors == len(whole.mean)
+            parts = {n: whole if is_whole else whole.picked(e) for n, e in self._elements.items()}
+            self._normalizers = count, parts
+        return self._normalizers[1]
+
+    def to_unit(self, actions: Rows) -> Rows:
+        device, unit = device_of(actions), self._actions.to_unit(actions)
+        return device.cast(device.clip(unit, -1, 1), "float32")
+
+    def point_out_other_units(self, actions: Rows) -> None:
+        if not self._warned_of_bounds and abs(self._actions.to_unit(actions)).max() > 1.001:
+            self._warned_of_bounds = True
+            warnings.warn(
+                "an action lies outside the action space, and is stored clipped. "
+                "Are the actions in the env's units?",
+                stacklevel=2,
+            )
+
+    def fields(self, steps: Steps, history: History) -> Fields:
+        """Of single steps, without their return and discount."""
+        envs, actors, unit = steps.envs, self._actors, self.to_unit(steps.action)
+        inputs = history.inputs(envs, steps.obs[:, :actors])
+        history.advance(envs, inputs, unit)
+        fields = {
+            "obs": inputs,
+            "action": unit,
+            "next_obs": history.inputs(envs, steps.next_obs[:, :actors]),
+        }
+        if "critic_obs" in self._elements:
+            fields |= {
+                "critic_obs": steps.obs[:, actors:],
+                "next_critic_obs": steps.next_obs[:, actors:],
+            }
+        return fields
+
+    def add(self, steps: Steps) -> None:
+        """A step whose next observation is lost is left out: its episode ends one earlier."""
+        if np.count_nonzero(steps.is_lost):
+            self.end(steps.envs[steps.is_lost])
+            steps = steps.only(np.flatnonzero(~steps.is_lost))
+        if len(steps.envs):
+            self._add(steps, self.history, self.windows)
+
+    def _add(self, steps: Steps, history: History, windows: Windows) -> None:
+        ended = steps.ended
+        self.statistics.add(steps.obs, steps.next_obs)
+        windows.push(steps.envs, self.fields(steps, history), steps.reward, steps.terminated, ended)
+        if history.is_needed:
+            history.end(steps.envs[ended])
+
+    def end(self, envs: Indices) -> None:
+        """Without a termination, so the last steps bootstrap."""
+        self.history.end(envs)
+        self.windows.end(envs)
+
+    def add_logged(self, log: Steps) -> None:
+        """Its episodes are taken side by side, as envs are. One ends where the rows do not join."""
+        is_last = log.ended | np.append((log.obs[1:] != log.next_obs[:-1]).any(axis=1), True)
+        is_last |= self._config.n_step == 1 and not self.history.is_needed
+        log, ends = log._replace(truncated=is_last), np.flatnonzero(is_last) + 1
+        starts = np.append(0, ends[:-1])
+        for first in range(0, len(ends), _LOGGED_EPISODES_AT_ONCE):
+            rows, stops = (
+                each[first : first + _LOGGED_EPISODES_AT_ONCE] for each in (starts, ends)
+            )
+            envs, episodes = np.arange(len(rows)), self._episodes(len(rows))
+            while len(envs):
+                self._add(log.only(rows)._replace(envs=envs), *episodes)
+                goes_on = rows + 1 < stops
+                envs, rows, stops = envs[goes_on], rows[goes_on] + 1, stops[goes_on]
+
+    def capture(self) -> tuple[dict[str, Any], Arrays]:
+        arrays = self.statistics.arrays() | _pieces(self.buffer.on_host())
+        arrays |= within("windows", self.windows.capture()) | within(
+            "observed", self.history.capture()
+        )
+        return {"added": self.buffer.added}, arrays
+
+    def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
+        checkpoint.fill(self.statistics.arrays())
+        self.buffer.restore(state["added"], lambda rows: checkpoint.fill(_pieces(rows)))
+        self.windows.restore(checkpoint.group("windows"))
+        self.history.restore(checkpoint.group("observed"))

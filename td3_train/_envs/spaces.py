@@ -1,0 +1,300 @@
+"""An env's spaces as the learner sees them: one flat observation, and actions in [-1, 1]."""
+
+import math
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import DTypeLike, NDArray
+
+from td3_serve._errors import UsageError, listing
+from td3_serve._observation import Doubles, Flattener, Floats
+from td3_train._arrays import HOST, Device, Rows, device_of
+from td3_train._config.schema import Config
+
+# A bound this large stands for "none": float32's maximum is a common placeholder.
+LARGEST_BOUND = 1e15
+_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+
+
+def round_inward(low: Any, high: Any, dtype: DTypeLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The widest bounds of a narrower type that lie within the given ones."""
+    low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
+    with np.errstate(over="ignore"):
+        near_low, near_high = low.astype(dtype), high.astype(dtype)
+        up = np.array(np.inf, dtype)
+        return (
+            np.where(near_low < low, np.nextafter(near_low, up), near_low),
+            np.where(near_high > high, np.nextafter(near_high, -up), near_high),
+        )
+
+
+def first_non_finite(rows: Rows) -> tuple[int, int] | None:
+    """The row and column of a NaN or infinity."""
+    if isinstance(rows, np.ndarray) and rows.size <= 32:  # here Python is quicker than NumPy
+        is_finite = all(map(math.isfinite, rows.ravel().tolist()))
+    else:
+        is_finite = device_of(rows).xp.isfinite(rows).all()
+    if is_finite:
+        return None
+    row, column = np.argwhere(~np.isfinite(HOST.put(rows)))[0].tolist()
+    return row, column
+
+
+def element_names(terms: Sequence[tuple[str, int]]) -> tuple[str, ...]:
+    return tuple(n if count == 1 else f"{n}.{i}" for n, count in terms for i in range(count))
+
+
+def _leaves(space: spaces.Space[Any], name: str) -> Iterator[tuple[str, int]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from _leaves(part, f"{name}.{key}" if name else str(key))
+    elif isinstance(space, _NUMERIC):
+        yield name, math.prod(space.shape or ())
+    else:
+        where = f"observation {name!r}" if name else "the observation"
+        raise UsageError(f"{where} is a {type(space).__name__} space; td3 needs Box, Dict or Tuple")
+
+
+def leaves(observation: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The arrays of a Dict's or Tuple's observation, by their terms' names."""
+    if not isinstance(observation, Mapping | tuple):
+        yield name, observation
+        return
+    parts = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+    for key, part in parts:
+        yield from leaves(part, f"{name}.{key}" if name else str(key))
+
+
+@dataclass(frozen=True)
+class Observations:
+    """The terms of a Dict or Tuple lie end to end, in the space's own order."""
+
+    size: int
+    terms: tuple[tuple[str, int], ...] = ()
+    names: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, space: spaces.Space[Any]) -> "Observations":
+        leaves = tuple(_leaves(space, ""))
+        size = sum(count for _, count in leaves)
+        if size == 0:
+            raise UsageError("the observation space has no elements")
+        if isinstance(space, _NUMERIC):
+            return cls(size)
+        if any(count == 0 for _, count in leaves) or len(dict(leaves)) != len(leaves):
+            raise UsageError("each observation term needs a name of its own, and an element")
+        return cls(size, leaves, element_names(leaves))
+
+    def named(self, names: tuple[str, ...]) -> "Observations":
+        """gymnasium sorts a Dict's keys, so its order is seldom the one that the user has in mind.
+
+        Names that each begin with their term go to that term, in whatever order they come.
+        """
+        if sorted(names) == sorted(own := element_names(self.terms)):
+            return replace(self, names=own)
+        owners = [term for term, count in self.terms for _ in range(count)]
+        claims = [
+            max((t for t, _ in self.terms if f"{name}.".startswith(f"{t}.")), key=len, default="")
+            for name in names
+        ]
+        if owners and sorted(claims) == sorted(owners):
+            order = sorted(range(self.size), key=lambda i: owners.index(claims[i]))
+            return replace(self, names=tuple(names[i] for i in order))
+        if any(claim and claim != owner for claim, owner in zip(claims, owners, strict=False)):
+            raise UsageError(
+                f"observation_names do not fit the terms, which are {dict(self.terms)}, in that "
+                "order. Name each element TERM.NAME, and the order will not matter"
+            )
+        if len(self.terms) > 1 and not "".join(owners).replace(".", "").isdigit():
+            pairs = listing(map(" is in ".join, zip(names, owners, strict=True)))
+            warnings.warn(
+                f"observation_names are taken in the space's order, by which {pairs}. Name each "
+                "element TERM.NAME, and the order will not matter",
+                stacklevel=2,
+            )
+        return replace(self, names=names)
+
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        ends = np.cumsum([count for _, count in self.terms]).tolist()
+        return {
+            n: slice(end - count, end) for (n, count), end in zip(self.terms, ends, strict=True)
+        }
+
+    @cached_property
+    def flatten(self) -> Flattener:
+        return Flattener(self.size, self.names, self.places)
+
+    def rows_in(self, observation: Any) -> int | None:
+        """How many envs' observations these are, if they are several."""
+        is_nested = self.terms and isinstance(observation, Mapping | tuple)
+        name, first = next(leaves(observation), ("", None)) if is_nested else ("", observation)
+        shape: Any = (
+            np.shape(first)
+            if isinstance(first, list) and not self.terms
+            else getattr(first, "shape", ())
+        )
+        size = dict(self.terms).get(name) if is_nested else self.size
+        is_batch = len(shape) and shape[0] > 1 and math.prod(shape[1:]) == size
+        return int(shape[0]) if is_batch else None
+
+    def columns(self, terms: Collection[str]) -> list[int]:
+        return [i for term in terms for i in range(self.size)[self.places[term]]]
+
+    def only(self, terms: Collection[str]) -> "Observations":
+        """These terms, in this order."""
+        columns, sizes = self.columns(terms), dict(self.terms)
+        names = self.names and tuple(self.names[i] for i in columns)
+        return Observations(len(columns), tuple((term, sizes[term]) for term in terms), names)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Takes some of an env's observation, as rows. They are copies: many envs reuse one array."""
+
+    whole: Observations
+    # Some of its terms, in any order; or all that it has.
+    wanted: Observations
+
+    @cached_property
+    def _columns(self) -> list[int] | None:
+        is_all = self.wanted.terms in ((), self.whole.terms)
+        return None if is_all else self.whole.columns(self.wanted.places)
+
+    def one(self, observation: Any) -> Floats:
+        """On the host. Whatever has labels binds by name."""
+        if self._columns is None:
+            return self.whole.flatten(observation).copy()
+        if isinstance(observation, Mapping):
+            return self.rows(observation, 1, HOST)[0]  # type: ignore[no-any-return]
+        return self.whole.flatten(observation)[self._columns]
+
+    def rows(self, observation: Any, count: int, device: Device) -> Rows:
+        def part(values: Any, size: int, what: str) -> Rows:
+            array = device.floats(values, what)
+            shape = tuple(array.shape)
+            if math.prod(shape) != count * size or (count > 1 and shape[0] != count):
+                raise UsageError(f"{what} has the shape {shape} instead of ({count}, {size})")
+            return array.reshape(count, size)
+
+        if not (self.whole.terms and isinstance(observation, Mapping | tuple)):
+            flat = part(observation, self.whole.size, "the observation")
+            parts = [flat if self._columns is None else flat[:, self._columns]]
+        else:
+            given, terms = dict(leaves(observation)), self.wanted.terms or self.whole.terms
+            if missing := [name for name, _ in terms if name not in given]:
+                raise UsageError(f"the observation lacks {listing(missing)}")
+            parts = [part(given[name], size, f"observation {name!r}") for name, size in terms]
+        return device.xp.concatenate(parts, axis=1)
+
+
+@dataclass(frozen=True)
+class Actions:
+    """A Box of floats, flattened."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    names: tuple[str, ...] | None = None
+    kinds: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, space: spaces.Space[Any]) -> "Actions":
+        if not isinstance(space, spaces.Box) or np.dtype(space.dtype).kind != "f":
+            raise UsageError(
+                f"TD3 needs continuous actions, but the action space is {space}, which is discrete "
+                "or not a single Box. Use an env whose actions are a Box of floats, with bounds"
+            )
+        if space.low.size == 0:
+            raise UsageError("the action space has no elements")
+        low, high = (tuple(b.astype(np.float64).ravel().tolist()) for b in (space.low, space.high))
+        return cls(low, high, space.shape, np.dtype(space.dtype).name)
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    @cached_property
+    def middle(self) -> Doubles:
+        return np.add(self.high, self.low) / 2
+
+    @cached_property
+    def half_range(self) -> Doubles:
+        return np.subtract(self.high, self.low) / 2
+
+    @cached_property
+    def _by_device(self) -> dict[Device, list[Rows]]:
+        return {}
+
+    def _constants(self, device: Device) -> list[Rows]:
+        """The middle, half the range, the divisor for that, and the bounds in the space's type."""
+        if device not in self._by_device:
+            divisor = np.where(self.half_range > 0, self.half_range, np.inf)
+            bounds = round_inward(self.low, self.high, self.dtype)
+            constants = self.middle, self.half_range, divisor, *bounds
+            self._by_device[device] = [device.put(each) for each in constants]
+        return self._by_device[device]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker, which has no use for what is cached on this process's devices."""
+        return Actions, astuple(self)
+
+    def for_env(self, actions: Rows) -> Rows:
+        """In the space's own type, and inside it."""
+        device = device_of(actions)
+        return device.clip(device.cast(actions, self.dtype), *self._constants(device)[3:])
+
+    def from_unit(self, unit: Rows) -> Rows:
+        """In float64."""
+        middle, half_range, *_ = self._constants(device_of(unit))
+        return middle + half_range * unit
+
+    def to_unit(self, actions: Rows) -> Rows:
+        """In float64. A dimension whose bounds are equal gives zero."""
+        middle, _, divisor, *_ = self._constants(device_of(actions))
+        return (actions - middle) / divisor
+
+    def _each(self, name: str, given: tuple[float, ...]) -> tuple[float, ...]:
+        if len(given) not in (1, self.size):
+            raise UsageError(f"{name} has {len(given)} numbers for {self.size} actions")
+        return given * (self.size // len(given))
+
+    def safe(self, config: Config) -> Floats | None:
+        """The `safe_action` setting, for each action."""
+        if config.safe_action is None:
+            return None
+        safe = np.array(self._each("safe_action", config.safe_action), np.float32)
+        low, high = np.array([self.low, self.high], np.float32)
+        for i in np.flatnonzero((safe < low) | (safe > high)):
+            raise UsageError(
+                f"safe_action gives action {i} the value {safe[i]:g}, which is not within its "
+                f"bounds, {low[i]:g} to {high[i]:g}"
+            )
+        return safe
+
+    def bounded_by(self, config: Config) -> "Actions":
+        low = self._each("action_low", config.action_low or self.low)
+        high = self._each("action_high", config.action_high or self.high)
+        for i in range(self.size):
+            if max(abs(low[i]), abs(high[i])) >= LARGEST_BOUND:
+                raise UsageError(
+                    f"action {i} is unbounded ({low[i]:g} to {high[i]:g}), and TD3 needs bounds. "
+                    "Give them with --set action_low=-1 --set action_high=1, or a list for each"
+                )
+            # In the env's type, so that 0.1 counts as inside a float32 bound of 0.1.
+            typed_low, typed_high = np.array([low[i], high[i]], self.dtype).tolist()
+            if low[i] > high[i] or typed_low < self.low[i] or typed_high > self.high[i]:
+                raise UsageError(
+                    f"action_low and action_high give action {i} the range {low[i]:g} to "
+                    f"{high[i]:g}, which is not within the env's {self.low[i]:g} to "
+                    f"{self.high[i]:g}"
+                )
+        low, high = tuple(map(max, low, self.low)), tuple(map(min, high, self.high))
+        return replace(self, low=low, high=high)

@@ -1,0 +1,1 @@
+"""Judging an actor or a policy file: episodes, videos and learning curves."""

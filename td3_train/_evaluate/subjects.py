@@ -1,0 +1,136 @@
+"""What can be evaluated: a trained actor, or a policy file."""
+
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from td3_serve import Policy, Runner
+from td3_serve._errors import UsageError
+from td3_train._actor.actor import ActorController
+from td3_train._actor.trained import TrainedActor
+from td3_train._arrays import Device, Indices, Rows, device_of
+from td3_train._config.settings import read_settings
+from td3_train._envs.arguments import EnvArguments
+from td3_train._envs.batch import EnvBatch
+from td3_train._envs.forms import AnyEnv, single_spaces
+from td3_train._envs.interface import EnvFacts
+from td3_train._envs.make import batch_for, batch_of
+from td3_train._envs.spaces import Actions, Observations, Reader
+from td3_train._envs.wrappers import as_given, unwrap
+from td3_train._evaluate.episodes import Controller, RowByRow
+from td3_train._run import folder as run_folder
+
+
+class RunSubject:
+    """A run's or an agent's actor, as training evaluates it."""
+
+    def __init__(self, name: str, trained: TrainedActor, device: str, path: Path | None) -> None:
+        self._trained = trained
+        self._device: Device | None = None
+        if device != "cpu":
+            from td3_train._arrays import gpu
+
+            self._device = gpu.torch_device(gpu.choose_device(device))
+        self.report: dict[str, Any] = {
+            "checkpoint": name,
+            "step": trained.steps,
+            "actor": trained.which,
+        }
+        self.max_steps: int | None = trained.config.eval_max_steps
+        self.env = trained.config.env
+        observations, actions = trained.interface.observations, trained.interface.actions
+        self.expects = EnvFacts(
+            None if observations.terms else observations.names,
+            actions.names,
+            # One that the user has set overrules the env's.
+            None if trained.config.period else trained.interface.period,
+        )
+        # Only the config, which is the user's to read and edit, may name code to run.
+        config = path and path / run_folder.CONFIG
+        self.trusted_env = read_settings(config).get("env") if config and config.is_file() else None
+
+    def env_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._trained.config.env_kwargs, **given}
+
+    def open(self, env: AnyEnv) -> EnvBatch:
+        return batch_for(self._trained.interface, [env])
+
+    def controller(self, envs: EnvBatch) -> Controller:
+        return ActorController(self._trained.actor, envs.count, device=self._device)
+
+
+class _BatchedPolicy:
+    """For rows that are on a GPU, and stay there."""
+
+    def __init__(self, policy: Policy, count: int) -> None:
+        self._policy = policy
+        self._state: Rows = np.zeros((count, policy.contract.state_size), np.float32)
+
+    def reset(self, envs: Indices) -> None:
+        self._state[device_of(self._state).put(envs)] = 0
+
+    def __call__(self, envs: Indices, rows: Rows) -> Rows:
+        if not self._policy.contract.state_size:
+            return self._policy(rows)
+        device = device_of(rows)
+        self._state, which = device.put(self._state), device.put(envs)
+        actions, state = self._policy(rows, self._state[which])
+        self._state[which] = device.put(state)
+        return actions
+
+
+class PolicySubject:
+    """A policy file, behind the guard, as a robot runs it."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.report: dict[str, Any] = {"backend": policy.backend}
+        self.max_steps: int | None = None
+        self.trusted_env = None
+        contract, source = policy.contract, policy.contract.source
+        self.expects = EnvFacts(contract.observation_names, contract.action_names, contract.period)
+        self.env = source.get("env")
+
+    def env_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return EnvArguments.of(self._policy.contract.source).completed_by(given)
+
+    def controller(self, envs: EnvBatch) -> Controller:
+        if self._policy.device != "cpu" and envs.count > 1:
+            return _BatchedPolicy(self._policy, envs.count)
+        # A fall is part of the return, so it must not end the evaluation.
+        off: Any = dict.fromkeys(("max_tilt", "frozen_after", "observation_limit"), math.inf)
+        return RowByRow(lambda: Runner(self._policy, runaway_check=False, **off).step)
+
+    def open(self, env: AnyEnv) -> EnvBatch:
+        contract, source = self._policy.contract, self._policy.contract.source
+        is_ours = source.get("algorithm") == "td3" and "preset" in source
+        found = unwrap(env, json.loads(source.get("wrappers", "[]"))) if is_ours else as_given(env)
+        observation_space, action_space = single_spaces(found.env)
+        whole, actions = Observations.of(observation_space), Actions.of(action_space)
+        wanted, terms = whole, contract.observation_terms
+        if whole.terms and terms:
+            self.expects = replace(self.expects, observation_names=None)  # they are matched by term
+            wanted = Observations(
+                contract.observation_size, tuple((n, at.stop - at.start) for n, at in terms.items())
+            )
+            if not set(wanted.terms) <= set(whole.terms):
+                raise UsageError(
+                    f"the env's observations are {dict(whole.terms)}, but the policy's are "
+                    f"{dict(wanted.terms)}"
+                )
+        if (wanted.size, actions.size) != (contract.observation_size, contract.action_size):
+            raise UsageError(
+                f"the env has {wanted.size} observations and {actions.size} actions, but the "
+                f"policy has {contract.observation_size} and {contract.action_size}"
+            )
+        bounds = np.array([contract.action_low, contract.action_high])
+        allowed = np.clip(bounds, actions.low, actions.high)
+        if not np.allclose(bounds[np.isfinite(bounds)], allowed[np.isfinite(bounds)]):
+            warnings.warn("the policy's bounds are wider than the env's, which clips", stacklevel=3)
+        return batch_of([found], Reader(whole, wanted))

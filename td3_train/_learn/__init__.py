@@ -1,0 +1,1 @@
+"""The update, its networks, and the executors that run it."""

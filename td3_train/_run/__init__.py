@@ -1,0 +1,1 @@
+"""A run: its set-up, loop, folder, checkpoints and metrics."""

@@ -1,0 +1,91 @@
+"""Chooses the best checkpoint, among evaluations that can be compared."""
+
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_train._actor.trained import TrainedActor
+from td3_train._config.schema import Config
+from td3_train._evaluate.episodes import Evaluation
+from td3_train._run.checkpoint import read_state, write_checkpoint
+
+# What an evaluation's score depends on, beside the actor.
+_TERMS = ("eval_episodes", "eval_max_steps", "best_by")
+
+
+def _score(best_by: str, result: Evaluation) -> float:
+    """Higher is better."""
+    name = best_by.removeprefix("-").removeprefix("eval_").removeprefix("info/")
+    values = result.info | {"return": result.mean_return}
+    if name not in values:
+        hint = did_you_mean(name, values) or f" It can be {listing(values)}."
+        raise UsageError(f"best_by: the evaluation's info has no number {name!r}.{hint}")
+    return -values[name] if best_by.startswith("-") else values[name]
+
+
+class Best:
+    """An untrained actor is the best only until a trained one has been evaluated."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        self._path, self._config = path, config
+        self._terms = {name: getattr(config, name) for name in _TERMS}
+        # Whether it is trained, its score and its return.
+        self._rank = False, -math.inf, -math.inf
+        self._its_terms = self._terms
+        self.mean_return: float | None = None
+        self.untrained_return: float | None = None
+
+    def restore(self, evaluate: Callable[[TrainedActor], Evaluation]) -> None:
+        """If the terms have changed, the best so far is evaluated on the new ones."""
+        if not self._path.exists():
+            return
+        trained, state = TrainedActor.load(self._path), read_state(self._path)
+        self.mean_return = earned = state["eval_return"]
+        self._rank = trained.is_trained, state.get("score", earned), earned
+        self._its_terms = state.get("terms") or {
+            name: getattr(trained.config, name) for name in _TERMS
+        }
+        if self._its_terms != self._terms and self._config.eval_episodes:
+            if self._is_comparable(result := evaluate(trained)):
+                self._keep(trained, result)
+            else:
+                warnings.warn(
+                    "the best checkpoint was evaluated over up to "
+                    f"{self._its_terms['eval_max_steps']} "
+                    "steps, so returns that eval_max_steps cuts shorter do not compete with it. To "
+                    f"choose anew, move {self._path} away",
+                    stacklevel=2,
+                )
+
+    def _is_comparable(self, result: Evaluation) -> bool:
+        is_shorter = self._config.eval_max_steps < self._its_terms["eval_max_steps"]
+        return not (is_shorter and result.capped and self._rank[0])
+
+    def offer(self, trained: TrainedActor, result: Evaluation) -> bool:
+        """Whether it is the best now."""
+        if not trained.is_trained:
+            self.untrained_return = result.mean_return
+        rank = trained.is_trained, _score(self._config.best_by, result), result.mean_return
+        is_best = self._its_terms == self._terms and rank >= self._rank
+        if is_best:
+            self._keep(trained, result)
+        return is_best
+
+    def _keep(self, trained: TrainedActor, result: Evaluation) -> None:
+        score, self.mean_return = _score(self._config.best_by, result), result.mean_return
+        self._rank, self._its_terms = (trained.is_trained, score, result.mean_return), self._terms
+        state = {"eval_return": result.mean_return, "score": score, "terms": self._terms}
+        write_checkpoint(self._path, trained.description() | state, trained.arrays)
+
+    def verdict(self) -> str | None:
+        """What the user should know at the end."""
+        is_trained, _, earned = self._rank
+        if not is_trained or self.untrained_return is None or self.untrained_return <= earned:
+            return None
+        return (
+            f"the untrained actor scored {self.untrained_return:.1f}, more than the best trained "
+            "one's "
+            f"{earned:.1f}. Train for longer, or see whether the reward pays for doing nothing"
+        )

@@ -1,0 +1,201 @@
+"""A run's metrics, as CSV and as TensorBoard events. docs/run-folder.md explains each."""
+
+import csv
+import io
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from td3_serve._errors import UsageError, printable
+from td3_serve._files import write_atomically
+from td3_serve._text import as_text, delimiter_of
+from td3_train._envs.batch import Steps
+from td3_train._envs.info import MOST_NAMES, InfoMeans
+from td3_train._evaluate.episodes import Evaluation
+from td3_train._run.folder import METRICS
+
+if TYPE_CHECKING:
+    from td3_train._learn.losses import Losses
+
+COLUMNS = (
+    *("step", "time", "episodes", "updates", "steps_per_second", "episode_return"),
+    *("episode_length", "critic_loss", "actor_loss", "optimistic_actor_loss", "q_value"),
+    *("eval_return", "eval_return_std", "eval_length", "eval_capped"),
+)
+# Before the names in the env's `info`. They also keep a spreadsheet from taking one for a formula.
+_INFO_PREFIXES = ("info/", "eval_info/")
+EVENTS = "tensorboard/events.out.tfevents.td3"
+
+Row = dict[str, float]
+
+
+def _own_name(heading: str) -> str | None:
+    """None for a column that the user has added."""
+    if (name := heading.strip()).startswith(_INFO_PREFIXES):
+        return name
+    return name.lower() if name.lower() in COLUMNS else None
+
+
+def _read(path: Path) -> tuple[list[str], list[tuple[Row, list[str]]]]:
+    """The header, and each row's metrics and cells. A row that a crash cut short is left out."""
+    with path.open("rb") as raw, as_text(raw) as file:
+        lines = [
+            line for line in file.read().rstrip("\0").splitlines(True) if line.strip(",;\t \r\n")
+        ]
+    delimiter = delimiter_of(lines[0].replace('"', "") if lines else "")
+    header, *records = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)) or [[]]
+    names = list(map(_own_name, header))
+    if "step" not in names:
+        raise UsageError(f"{path} has no column 'step' in its first line")
+    if records and any(names[len(records[-1]) :]):
+        records.pop()
+    rows = []
+    for number, record in enumerate(records, start=2):
+        cells = {n: c.strip() for n, c in zip(names, record, strict=False) if n and c.strip()}
+        try:
+            if any(record[len(names) :]):
+                raise ValueError("it has more cells than the header")
+            # Beside another separator, a comma is the decimal mark.
+            row = {
+                n: float(c if delimiter == "," else c.replace(",", ".")) for n, c in cells.items()
+            }
+            if not row.get("step", 0.5).is_integer():
+                raise ValueError("its step is not a whole number")
+        except ValueError as error:
+            raise UsageError(f"{path}, row {number}: {error}") from None
+        rows.append((row, record))
+    return header, rows
+
+
+def read_metrics(folder: Path) -> list[Row]:
+    """Also after a spreadsheet has saved the file."""
+    return [row for row, _ in _read(folder / METRICS)[1]]
+
+
+def _cells(header: Sequence[str], row: Row, users: Sequence[str] = ()) -> list[str]:
+    def cell(place: int, heading: str) -> str:
+        if (name := _own_name(heading)) is None:
+            return "".join(users[place : place + 1])
+        value = row.get(name)
+        return "" if value is None else f"{value:.0f}" if value % 1 == 0 else f"{value:.13g}"
+
+    return [cell(*each) for each in enumerate(header)]
+
+
+def _as_csv(records: Iterable[Sequence[str]]) -> bytes:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(records)
+    return text.getvalue().encode(errors="replace")
+
+
+def _events(rows: list[Row], first: bool) -> bytes:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    file = io.BytesIO()
+    writer = RecordWriter(file)
+    if first:
+        writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    for row in rows:
+        event = Event(wall_time=row.get("time", 0), step=int(row["step"]))
+        for name in sorted(row.keys() - {"step", "time"}):
+            event.summary.value.add(tag=name, simple_value=row[name])
+        writer.write(event.SerializeToString())
+    return file.getvalue()
+
+
+def _named(prefix: str, means: dict[str, float]) -> Row:
+    """Without the characters by which another separator would be recognised."""
+    plain = str.maketrans(',;"|', "____")
+    return {
+        prefix + printable(name)[:100].translate(plain).strip(): mean
+        for name, mean in means.items()
+    }
+
+
+class Metrics:
+    """Averages what it is given until each `write`. Rows past `step` were lost, and are dropped."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._csv, self._events = folder / METRICS, folder / EVENTS
+        self._pending: defaultdict[str, list[float]] = defaultdict(list)
+        self._unread: list[Losses] = []
+        self._info, self._evaluation = InfoMeans(), Row()
+        self._since = step, time.monotonic()
+        write_atomically(self._events, _events(self._rewrite(step, COLUMNS), first=True))
+
+    def _rewrite(self, step: int, needed: Iterable[str]) -> list[Row]:
+        """With these columns too. The user's own stay."""
+        header, rows = _read(self._csv) if self._csv.exists() else ([], [])
+        header = [_own_name(heading) or heading for heading in header]
+        self._header = header + [name for name in needed if name not in header]
+        rows = [(row, cells) for row, cells in rows if row["step"] <= step]
+        write_atomically(
+            self._csv, _as_csv([self._header, *(_cells(self._header, *each) for each in rows)])
+        )
+        return [row for row, _ in rows]
+
+    @property
+    def written_at(self) -> int:
+        return self._since[0]
+
+    def add_steps(self, steps: Steps, episodes: Iterable[tuple[float, int]]) -> None:
+        if steps.info:
+            self._info.add(steps.info, steps.ended)
+        for earned, length in episodes:
+            self._pending["episode_return"].append(earned)
+            self._pending["episode_length"].append(length)
+
+    def add_losses(self, losses: "Losses | None") -> None:
+        """They are read one step later, when the next actions have waited for a GPU anyway."""
+        for earlier in self._unread:
+            named = {
+                "critic_loss": earlier.critic,
+                "q_value": earlier.q_value,
+                "actor_loss": earlier.actor,
+            }
+            for name, value in (
+                named | {"optimistic_actor_loss": earlier.optimistic_actor}
+            ).items():
+                if value is not None:
+                    self._pending[name].append(value)
+        self._unread = [] if losses is None else [losses]
+
+    def add_evaluation(self, result: Evaluation) -> None:
+        self._evaluation = _named("eval_info/", result.info) | {
+            "eval_return": result.mean_return,
+            "eval_return_std": result.std_return,
+            "eval_length": statistics.fmean(result.lengths),
+            "eval_capped": result.capped,
+        }
+
+    def write(self, step: int, episodes: int, updates: int) -> None:
+        self.add_losses(None)
+        row: Row = {
+            "step": step,
+            "time": round(time.time(), 3),
+            "episodes": episodes,
+            "updates": updates,
+        }
+        now = time.monotonic()
+        if step > self._since[0]:
+            row["steps_per_second"] = round((step - self._since[0]) / (now - self._since[1]), 2)
+        row |= {name: statistics.fmean(values) for name, values in self._pending.items()}
+        row |= _named("info/", self._info.means()) | self._evaluation
+        self._pending.clear()
+        self._info, self._evaluation, self._since = InfoMeans(), {}, (step, now)
+        room = max(len(COLUMNS) + 2 * MOST_NAMES - len(self._header), 0)
+        if new := [name for name in row if name not in self._header][:room]:
+            self._rewrite(step, new)
+        row = {name: value for name, value in row.items() if name in self._header}
+        for path, data in (
+            (self._csv, _as_csv([_cells(self._header, row)])),
+            (self._events, _events([row], first=False)),
+        ):
+            try:
+                with path.open("ab") as file:
+                    file.write(data)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path)) from None

@@ -1,0 +1,245 @@
+"""Sets up a new or a resumed run. Everything that can be refused is, before anything is written."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import gymnasium
+
+from td3_serve._errors import Td3Error, UsageError, listing
+from td3_train._agent.state import AgentState
+from td3_train._cluster import require_ray
+from td3_train._collect.collector import Collector
+from td3_train._config.schema import Config
+from td3_train._config.settings import Settings, amend, merge, read_settings, resolve, to_toml
+from td3_train._data.datasets import load_transitions
+from td3_train._envs.batch import EnvBatch
+from td3_train._envs.facts import read_facts, registered_id
+from td3_train._envs.forms import (
+    AnyEnv,
+    env_count,
+    is_env,
+    is_one_per_process,
+    share_a_robot,
+    single_spaces,
+)
+from td3_train._envs.interface import Interface
+from td3_train._envs.make import EnvMaker, batch_for, batch_of, short_name
+from td3_train._envs.wrappers import Unwrapping, unwrap
+from td3_train._reporter import Reporter
+from td3_train._run import folder as run_folder
+from td3_train._run.checkpoint import open_checkpoint, read_header
+from td3_train._run.loop import Loop
+from td3_train._run.metrics import read_metrics
+
+if TYPE_CHECKING:
+    from td3_train._collect.worker_pool import WorkerPool
+
+# A name, a function that returns an env, or the env itself.
+EnvSource: TypeAlias = "str | Callable[..., Any] | AnyEnv"
+
+
+def _holds_nothing_to_lose(folder: Path) -> bool:
+    """As after an env's first step has failed: no step is stored, and no setting was edited."""
+    with suppress(Td3Error, OSError), open_checkpoint(folder / run_folder.LATEST) as checkpoint:
+        state = checkpoint.state
+        return (
+            "collector" in state
+            and state["steps"] == state["agent"]["logged"] == 0
+            and not (folder / run_folder.BEST).exists()
+            and not read_metrics(folder)
+            and (folder / run_folder.CONFIG).read_bytes() == to_toml(checkpoint.config).encode()
+        )
+    return False
+
+
+def _fitted(config: Config, given: Settings, found: Unwrapping, envs: int) -> Config:
+    """With what follows from the env."""
+    implied: Settings = {"normalize_observations": True} if found.normalizes else {}
+    implied |= {"observation_clip": found.clip} if found.clip else {}
+    for name, value in implied.items():
+        if given.get(name) not in (None, value):
+            raise UsageError(f"the env has NormalizeObservation, so {name} is {str(value).lower()}")
+    if given.get("checkpoint_every") is None:
+        # A checkpoint holds the whole buffer, so it must not come every few of these cheap steps.
+        cheapness = round(min(envs, max(1 / config.updates_per_step, 1)))
+        implied["checkpoint_every"] = config.checkpoint_every * cheapness
+    return config.model_copy(update=implied)
+
+
+def _point_out_wrappers(names: Sequence[str]) -> None:
+    if "NormalizeObservation" in names:
+        warnings.warn(
+            f"this run cannot be exported, since td3 cannot take over NormalizeObservation among "
+            f"{listing(names)}. Leave that wrapper out, and set normalize_observations",
+            stacklevel=3,
+        )
+    elif names:
+        warnings.warn(
+            f"wrappers may change observations, actions or the period: {listing(names)}. "
+            "The exported policy lacks them, so the robot's code must do the same as they do",
+            stacklevel=3,
+        )
+
+
+@dataclass
+class Setup:
+    stack: ExitStack
+    folder: Path
+    # None if the settings name it.
+    own_env: "EnvSource | None"
+    eval_env: "EnvSource | None"
+    address: str | None
+    reporter: Reporter
+
+    def start(self, given: Settings, data: Sequence[Path]) -> Loop:
+        config = resolve(given)
+        self._expect_free()
+        members = [unwrap(env) for env in self._open(config.env, config, given)]
+        found = members[0]
+        _point_out_wrappers(found.remaining)
+        interface = Interface.of(*single_spaces(found.env), config, read_facts(found))
+        envs = batch_of(members, interface.reader)
+        config = _fitted(config, given, found, envs.count)
+        if self.own_env is not None:
+            config = config.model_copy(update={"env": registered_id(found)})
+        to_toml(config)
+        state = AgentState(config, interface)
+        self._read(data, state)
+        loop = self._loop(state, envs, config.env)
+
+        self.stack.enter_context(run_folder.sole_writer(self.folder))
+        self._expect_free()
+        loop.save()  # first, so that a run that exists at all can be resumed
+        (self.folder / run_folder.CONFIG).unlink(missing_ok=True)
+        self._announce(
+            f"Training {config.preset} for {config.steps} steps in {self.folder}", state, envs
+        )
+        return loop
+
+    def resume(self, given: Settings, data: Sequence[Path]) -> Loop:
+        run_folder.expect_run(self.folder)
+        self.stack.enter_context(run_folder.sole_writer(self.folder))
+        file, latest = self.folder / run_folder.CONFIG, self.folder / run_folder.LATEST
+        steps, before = read_header(latest)
+        changes = merge(read_settings(file) if file.exists() else {}, given)
+        # A checkpoint never chooses code to run: the name comes from the user or the config.
+        name = changes.get("env") or (before.env if before.env in gymnasium.registry else None)
+        if name and before.env and short_name(name) != short_name(before.env):
+            raise UsageError(f"{self.folder} was trained on {before.env}, not on {name}")
+        config = amend(before, changes)
+        if config.steps < steps:
+            raise UsageError(
+                f"{self.folder} is at step {steps} already, and --steps {config.steps} is the "
+                "run's total. Give a larger one"
+            )
+        made = self._open(name, config, given)
+        with open_checkpoint(latest) as checkpoint:
+            state = AgentState.restored(checkpoint, changes)
+        _point_out_wrappers(state.interface.wrappers)
+        envs = batch_for(state.interface, made)
+        self._read(data, state)
+        loop = self._loop(state, envs, name)
+        with open_checkpoint(latest, verified=False) as checkpoint:
+            loop.restore(checkpoint)
+        loop.resume()
+        self._announce(f"Resuming {self.folder} at step {steps} of {config.steps}", state, envs)
+        return loop
+
+    def _announce(self, what: str, state: AgentState, envs: EnvBatch) -> None:
+        say, interface, count = (
+            self.reporter.say,
+            state.interface,
+            envs.count * (state.config.workers or 1),
+        )
+        say(
+            f"{what}, with {count} env{'s' * (count > 1)}, on {state.device} "
+            f"({state.executor.name} executor)"
+        )
+        if interface.is_asymmetric:
+            critics = interface.critic_terms or interface.observations.places
+            say(
+                f"The actor sees {listing(interface.actor_observations.places)}, and the critics "
+                f"{listing(critics)}"
+            )
+        if state.notice:
+            say(state.notice)
+
+    def _read(self, files: Sequence[Path], state: AgentState) -> None:
+        """A file that was read before may be gone by now: the checkpoint has its rows."""
+        for file in files:
+            is_known = any(each.get("name", file.name) == file.name for each in state.datasets)
+            log = (
+                None if is_known and not file.exists() else load_transitions(file, state.interface)
+            )
+            if log is None or state.has_logged(log):
+                self.reporter.say(f"The transitions of {file} have been read already")
+            else:
+                state.add_logged(log, file.name)
+                self.reporter.say(f"Read {len(log.envs):,} transitions from {file}")
+
+    def _expect_free(self) -> None:
+        if (self.folder / run_folder.SWEEP).exists():
+            raise UsageError(f"{self.folder} is a sweep. Choose another --out")
+        if run_folder.holds_run(self.folder) and not _holds_nothing_to_lose(self.folder):
+            raise UsageError(
+                f"{self.folder} already holds a run. Go on with --resume, or choose another --out"
+            )
+        run_folder.expect_no_foreign_files(self.folder, run_folder.RUN_FILES)
+
+    def _open(self, name: str | None, config: Config, given: Settings) -> list[AnyEnv]:
+        """A vector env is used as it is."""
+        source: Any = name if self.own_env is None else self.own_env
+        if source is None:
+            raise UsageError("name an env to train on, as in `td3 train Pendulum-v1`")
+        self._maker = None if is_env(source) else EnvMaker(source, config.env_kwargs, self.stack)
+        envs = self._maker.several(config.num_envs) if self._maker else [source]
+        count = env_count(envs)
+        if given.get("num_envs") is not None and config.num_envs not in (1, count):
+            raise UsageError(
+                f"num_envs is {config.num_envs}, but the env is made already, with {count}. To "
+                "have "
+                "td3 make them, give the name of a single env, or a function that returns one"
+            )
+        return envs
+
+    def _judges(self, state: AgentState, envs: EnvBatch) -> EnvBatch | None:
+        """None where training's envs have to do."""
+        config, maker = state.config, self._maker
+        source: Any = self.eval_env
+        if source is not None and not is_env(source):
+            # Only the same env is sure to take the same arguments.
+            maker = EnvMaker(source, config.env_kwargs if source == config.env else {}, self.stack)
+        elif source is not None or is_one_per_process(envs.env):
+            maker = None
+        if not config.eval_episodes or (maker is None and source is None):
+            return None
+        made = maker.several(min(config.num_envs, config.eval_episodes)) if maker else [source]
+        # A function that returns the same robot each time must not have it reset mid-episode.
+        return None if share_a_robot(made[0], envs.env) else batch_for(state.interface, made)
+
+    def _loop(self, state: AgentState, envs: EnvBatch, name: str | None) -> Loop:
+        config = state.config
+        if config.workers:
+            return Loop(
+                state, self._workers(state, name, envs.count), None, self.folder, self.reporter
+            )
+        if self.address:
+            raise UsageError("--address is where the workers run. Give their number in --workers")
+        collector = Collector(envs, state.act, config.seed, config.replay_episode)
+        return Loop(state, collector, self._judges(state, envs), self.folder, self.reporter)
+
+    def _workers(self, state: AgentState, name: str | None, envs: int) -> "WorkerPool":
+        if name is None or self.own_env is not None or self.eval_env is not None:
+            raise UsageError(
+                "workers make their own envs. Give the env's name, not an object, and no eval_env"
+            )
+        require_ray("--workers")
+        from td3_train._cluster.session import connected
+        from td3_train._collect.worker_pool import WorkerPool
+
+        self.stack.enter_context(connected(self.address))
+        return self.stack.enter_context(closing(WorkerPool(state, name, envs)))

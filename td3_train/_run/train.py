@@ -1,0 +1,123 @@
+"""`train`: sets up a new or resumed run, and hands it to the loop."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from td3_serve._errors import UsageError
+from td3_serve._observation import Doubles
+from td3_train._agent.agent import Agent
+from td3_train._config.editing import write_config
+from td3_train._config.schema import Config, first_update
+from td3_train._config.settings import PathLike, Settings, as_paths, gather, resolve
+from td3_train._envs.forms import is_env
+from td3_train._envs.make import short_name
+from td3_train._reporter import Reporter
+from td3_train._run import folder as run_folder
+from td3_train._run.loop import Callback
+from td3_train._run.metrics import COLUMNS, read_metrics
+from td3_train._run.setup import EnvSource, Setup
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, usable as a path, and the agent as training left it."""
+
+    path: Path
+    agent: Agent
+    best_return: float | None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def metrics(self) -> dict[str, Doubles]:
+        """Each column of metrics.csv, with NaN for an empty cell. `pandas.DataFrame` takes it."""
+        rows = read_metrics(self.path)
+        names = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
+        return {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
+
+
+def train(
+    env: "EnvSource | None" = None,
+    preset: str | None = None,
+    *,
+    config: PathLike | None = None,
+    data: PathLike | Sequence[PathLike] | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    address: str | None = None,
+    callback: Callback | None = None,
+    eval_env: "EnvSource | None" = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Do what `td3 train` does. `settings` win over the TOML file `config`, and that over `preset`.
+
+    `env` is a name, a function that returns an env, or an env object. An object is also used to
+    evaluate, unless there is an `eval_env`, and stays the caller's to close. `address` is Ray's,
+    for `workers`.
+    """
+    given = gather(config, settings, preset, env if isinstance(env, str) else None)
+    for name, source in (("env", env), ("eval_env", eval_env)):
+        if not (source is None or isinstance(source, str) or callable(source) or is_env(source)):
+            raise UsageError(
+                f"{name} must be a name, a function or a gymnasium env, not {type(source).__name__}"
+            )
+    own_env = None if isinstance(env, str) else env
+    if own_env is not None:
+        _fit_settings(given, own_env)
+    folder = Path(out) if out else _default_folder(resolve(given), own_env)
+
+    with ExitStack() as stack:
+        setup = Setup(stack, folder, own_env, eval_env, address, Reporter(progress))
+        loop = (setup.resume if resume else setup.start)(given, as_paths(data))
+        agent = loop.agent
+        run_folder.remove_leftovers(folder)
+        write_config(folder / run_folder.CONFIG, agent.config)
+        run_folder.record_versions(folder, agent.steps)
+        with _torch_threads(agent.config.threads):
+            loop.run(callback)
+    if agent.updates == 0:
+        warnings.warn(
+            f"the actor is untrained: learning starts at step {first_update(agent.config)}, and "
+            f"the run stopped at {agent.steps}",
+            stacklevel=2,
+        )
+    if verdict := loop.best.verdict():
+        warnings.warn(verdict, stacklevel=2)
+    return Run(folder, agent, loop.best.mean_return)
+
+
+def _fit_settings(given: Settings, own_env: EnvSource) -> None:
+    if given.get("env_kwargs") and is_env(own_env):
+        raise UsageError("env_kwargs are for an env that td3 makes, and this one is made already")
+    given.pop("env", None)
+
+
+def _default_folder(config: Config, own_env: "EnvSource | None") -> Path:
+    if own_env is None and config.env is None:
+        raise UsageError("name an env to train on, or with --resume the run's folder in --out")
+    inner = getattr(own_env, "unwrapped", own_env)
+    name = (
+        short_name(config.env or "")
+        if own_env is None
+        else getattr(own_env, "__name__", type(inner).__name__)
+    )
+    return run_folder.default_folder(f"{name}-{config.preset}-seed{config.seed}")
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
