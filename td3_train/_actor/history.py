@@ -27,9 +27,9 @@ class History:
             return frames
         device, end = device_of(frames), self._frames * self._frame_size
         self.past = device.put(self.past)
-        past, xp = self.past[device.put(envs)], device.xp
+        past, xp = self.past[device.index(envs)], device.xp
         later = xp.concatenate([past[:, self._frame_size : end], frames, past[:, end:]], axis=1)
-        if (has_past := self.has_past[envs]).all():
+        if np.count_nonzero(has_past := self.has_past[envs]) == len(envs):
             return later
         first = xp.concatenate([frames] * self._frames + [xp.zeros_like(past[:, end:])], axis=1)
         return xp.where(device.put(has_past[:, None]), later, first)
@@ -38,10 +38,10 @@ class History:
         if not self.is_needed:
             return
         device = device_of(inputs)
+        self.past, which = device.put(self.past), device.index(envs)
+        self.past[which], self.has_past[envs] = inputs, True
         if self._action_size:
-            inputs = device.xp.concatenate([inputs[:, : -self._action_size], unit_actions], axis=1)
-        self.past = device.put(self.past)
-        self.past[device.put(envs)], self.has_past[envs] = inputs, True
+            self.past[which, -self._action_size :] = unit_actions
 
     def end(self, envs: Indices) -> None:
         self.has_past[envs] = False
@@ -49,7 +49,7 @@ class History:
     def follow(self, other: "History", envs: Indices) -> None:
         """Takes these envs' past from the other."""
         device = device_of(other.past)
-        self.past, which = device.put(self.past), device.put(envs)
+        self.past, which = device.put(self.past), device.index(envs)
         self.past[which], self.has_past[envs] = other.past[which], other.has_past[envs]
 
     def capture(self) -> dict[str, Rows]:

@@ -1,27 +1,27 @@
 """Standardises observations: in training, in an import, and in the graph of either."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from td3_train._arrays import HOST, Device, Rows, device_of
+from td3_train._arrays import Device, Rows, device_of
 
 if TYPE_CHECKING:
     from td3_train._exporters.graph import GraphBuilder
 
+_UNCHANGED = np.array([[0], [1], [np.inf]], np.float32)
 
-@dataclass(frozen=True)
-class Normalizer:
+
+class Normalizer(NamedTuple):
     """clip((x - mean) / divisor, -limit, limit), with a number of each for every element."""
 
     mean: Rows
     divisor: Rows
     limit: Rows
 
+    @np.errstate(over="ignore")
     def __call__(self, rows: Rows) -> Rows:
-        with np.errstate(over="ignore"):
-            scaled = (rows - self.mean) / self.divisor
+        scaled = (rows - self.mean) / self.divisor
         return device_of(scaled).clip(scaled, -self.limit, self.limit)
 
     def build(self, graph: "GraphBuilder", value: str) -> str:
@@ -31,9 +31,13 @@ class Normalizer:
         return graph.clip(value, -limit, limit) if np.isfinite(limit).any() else value
 
     def on(self, device: Device) -> "Normalizer":
-        return Normalizer(*map(device.put, vars(self).values()))
+        if device_of(self.mean) is device:
+            return self
+        return Normalizer(*map(device.put, self))
 
-    def picked(self, columns: Rows) -> "Normalizer":
-        """For these elements, on the host. The column -1 passes unchanged."""
-        unchanged = np.array([[0], [1], [np.inf]], np.float32)
-        return Normalizer(*np.hstack([list(vars(self.on(HOST)).values()), unchanged])[:, columns])
+    def picked(self, columns: Any) -> "Normalizer":
+        """For these elements. On the host, the column -1 passes unchanged."""
+        if isinstance(columns, slice):
+            return Normalizer(self.mean[columns], self.divisor[columns], self.limit[columns])
+        table = np.concatenate([self, _UNCHANGED], axis=1)
+        return Normalizer(*table.take(columns, 1))

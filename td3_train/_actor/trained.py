@@ -72,6 +72,7 @@ class TrainedActor:
     def statistics(self) -> RunningStatistics:
         statistics = RunningStatistics(self.interface.stored_observations.size, self.config)
         statistics.restore(self.arrays)
+        statistics.flush()
         return statistics
 
     @property

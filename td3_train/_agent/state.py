@@ -53,6 +53,7 @@ class AgentState:
             and f"The update runs in torch: the {fastest.name} executor lacks {' and '.join(lacks)}"
         )
         self.steps = self.logged = 0
+        self._actor_names = list(ACTORS)[: 1 + config.optimistic_actor]
         self.datasets: list[dict[str, Any]] = []
         self._slots: dict[int, int] = {}
         self._updates_owed, self._last_batch = 0.0, 1
@@ -75,9 +76,12 @@ class AgentState:
         self._expect_finite(
             "the observation (obs)", slots, rows, self.interface.stored_observations.names
         )
-        names = list(ACTORS)[: 1 + self.config.optimistic_actor]
         is_warming_up = explores and self.warmup_left > 0
-        actors = [] if is_warming_up else [partial(self._unit_actions, name) for name in names]
+        actors = (
+            []
+            if is_warming_up
+            else [partial(self._unit_actions, name) for name in self._actor_names]
+        )
         try:
             return self.explorer.act(slots, rows, actors, explores)
         except TrainingError as error:
@@ -88,8 +92,10 @@ class AgentState:
         return rows if device_of(rows) is HOST else (self._gpu or HOST).put(rows)
 
     def _unit_actions(self, which: str, inputs: Rows) -> Rows:
-        if normalizer := self.experience.normalizers().get("obs"):
-            inputs = normalizer.on(device_of(inputs))(inputs)
+        if normalizer := self.experience.normalizer():
+            inputs = normalizer.picked(self.experience.buffer.columns["obs"]).on(device_of(inputs))(
+                inputs
+            )
         return self.executor.act(which, inputs)
 
     def store(self, steps: Steps) -> None:
@@ -100,9 +106,8 @@ class AgentState:
             )
         slots, names = steps.envs, self.interface.stored_observations.names
         self._expect_finite("the observation (next_obs)", slots, steps.next_obs, names)
-        self._expect_finite(
-            "the reward", slots, HOST.floats(steps.reward[:, None], "the reward"), None
-        )
+        if not sum(map(abs, steps.reward.tolist())) < 1e38:  # the buffer rounds it to float32
+            self._expect_finite("the reward", slots, HOST.floats(steps.reward[:, None], ""), None)
         self.experience.add(steps)
         if self.explorer.history.is_needed:  # what was really done may differ
             self.explorer.history.follow(self.experience.history, slots)
@@ -176,7 +181,8 @@ class AgentState:
             "return": numbers[0],
             "discount": numbers[1],
         }
-        self.executor.learn(fields, self.random)
+        rows = np.hstack([fields[name] for name in experience.buffer.columns])
+        self.executor.learn(rows, self.random)
         return self.learner.losses()
 
     def trained(self, which: str = "main") -> TrainedActor:

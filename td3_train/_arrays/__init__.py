@@ -39,6 +39,10 @@ class Device:
 
         return self.put(as_tensor(values, what))
 
+    def index(self, envs: Indices) -> Any:
+        """For these envs' rows of an array that is here. One env's is a view, which is quicker."""
+        return slice(env := envs.item(), env + 1) if len(envs) == 1 else self.put(envs)
+
     def zeros(self, *shape: int) -> Rows:
         return np.zeros(shape, np.float32)
 

@@ -41,7 +41,7 @@ class Explorer:
             unit = device.put(self._warm_up(len(envs)))
         elif explores:
             unit = self._take_turns(envs, inputs, actors) + device.put(self._next_noise(envs))
-            unit = device.clip(unit, -1, 1)
+            unit = self._actions.clip_unit(unit)
         else:
             unit = actors[0](inputs)
         if actors and first_non_finite(unit):

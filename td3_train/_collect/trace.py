@@ -17,7 +17,7 @@ _LONGEST = 100_000
 
 
 def _fingerprint(observation: NDArray[Any], reward: float = 0.0) -> int:
-    return zlib.crc32(observation.tobytes() + struct.pack("d", reward))
+    return zlib.crc32(struct.pack("d", reward), zlib.crc32(observation.data))
 
 
 class Trace:
@@ -48,7 +48,7 @@ class Trace:
         if len(self._actions) <= _LONGEST:
             self._actions.append(steps.action[row])
             self._fingerprints.append(_fingerprint(steps.next_obs[row], steps.reward[row]))
-        self._has_ended = steps.terminated[row] or steps.truncated[row]
+        self._has_ended = steps.ended[row]
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         actions = np.array([action.ravel() for action in self._actions])

@@ -1,6 +1,6 @@
 """The replay buffer: a ring of rows with named fields, on the host or on a GPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -36,15 +36,16 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
-    def add(self, fields: Fields) -> None:
-        parts = [fields[name] for name in self.columns]
+    def add(self, parts: Sequence[Rows]) -> None:
+        """Side by side, they are whole rows."""
         source = device_of(parts[0])
         rows = source.xp.concatenate(parts, axis=1)
         if source is HOST and self.device is not HOST and len(self._waiting) < _MOST_WAITING:
             self._waiting.append(rows)
             self.added += len(rows)
             return
-        self.flush()
+        if self._waiting:
+            self.flush()
         self.added += len(rows)
         self._write(self.device.put(rows))
 
@@ -56,21 +57,20 @@ class ReplayBuffer:
 
     def _write(self, rows: Rows) -> None:
         """As the newest rows."""
-        rows = rows[-self.capacity :]
         start = (self.added - len(rows)) % self.capacity
-        fitting = min(len(rows), self.capacity - start)
-        self.table[start : start + fitting] = rows[:fitting]
-        if fitting < len(rows):
-            self.table[: len(rows) - fitting] = rows[fitting:]
+        if start + len(rows) <= self.capacity:
+            self.table[start : start + len(rows)] = rows
+        else:
+            places = np.arange(self.added - len(rows), self.added)[-self.capacity :] % self.capacity
+            self.table[self.device.put(places)] = rows[-self.capacity :]
 
-    def take(self, places: Rows) -> dict[str, Rows]:
+    def take(self, places: Rows) -> Rows:
         """`places` are on the buffer's device, and it has been flushed."""
-        rows = (
+        return (
             self.table.take(places, 0)
             if self.device is HOST
             else self.table.index_select(0, places)
         )
-        return {name: rows[:, columns] for name, columns in self.columns.items()}
 
     def on_host(self) -> Floats:
         self.flush()

@@ -48,21 +48,20 @@ class Experience:
         self._config, self._actions = config, interface.actions
         self.inputs = Inputs.of(config, interface)
         self._actors, size = self.inputs.observations.size, interface.stored_observations.size
-        # For each column of a field, its element of a row of observations.
-        self._elements = {"obs": self.inputs.columns}
-        if size > self._actors:
-            self._elements["critic_obs"] = list(range(self._actors, size))
         self.shared_columns = _shared_columns(self.inputs, interface)
         self.critic_input_size = (
             size - self._actors + sum(c.stop - c.start for c in self.shared_columns)
         )
-        seen = {name: len(elements) for name, elements in self._elements.items()}
-        widths = seen | {"action": interface.actions.size, "return": 1}
-        widths |= {f"next_{name}": width for name, width in seen.items()} | {"discount": 1}
+        # For each column of a field, its element of the observation, or -1.
+        seen = {"obs": self.inputs.columns, "critic_obs": list(range(self._actors, size))}
+        elements = seen | {"action": [-1] * interface.actions.size, "return": [-1]}
+        elements |= {f"next_{name}": each for name, each in seen.items()} | {"discount": [-1]}
+        self._elements = np.array([element for each in elements.values() for element in each])
+        widths = {name: len(each) for name, each in elements.items() if each}
         self.buffer = ReplayBuffer(config.buffer_size, widths, device)
         self.statistics = RunningStatistics(size, config)
         self.history, self.windows = self._episodes(0)
-        self._normalizers: tuple[float, dict[str, Normalizer]] = (-1, {})
+        self._normalizer: tuple[float, Normalizer | None] = -1, None
         self._warned_of_bounds = False
 
     def _episodes(self, count: int) -> tuple[History, Windows]:
@@ -74,18 +73,19 @@ class Experience:
         self.history.reserve(count)
         self.windows.reserve(count)
 
-    def normalizers(self) -> dict[str, Normalizer]:
-        """For "obs" and "critic_obs", by the statistics as they are now; or none."""
-        count = self.statistics.count[0]
-        if self._normalizers[0] != count and (whole := self.statistics.normalizer()):
-            is_whole = self.inputs.size == self._actors == len(whole.mean)
-            parts = {n: whole if is_whole else whole.picked(e) for n, e in self._elements.items()}
-            self._normalizers = count, parts
-        return self._normalizers[1]
+    def normalizer(self) -> Normalizer | None:
+        """For whole rows of the buffer, by the statistics as they are now."""
+        if self._config.normalize_observations and self._normalizer[0] != (
+            count := self.statistics.count.item()
+        ):
+            by_element = self.statistics.normalizer()
+            self._normalizer = count, by_element and by_element.picked(self._elements)
+        return self._normalizer[1]
 
     def to_unit(self, actions: Rows) -> Rows:
-        device, unit = device_of(actions), self._actions.to_unit(actions)
-        return device.cast(device.clip(unit, -1, 1), "float32")
+        return device_of(actions).cast(
+            self._actions.clip_unit(self._actions.to_unit(actions)), "float32"
+        )
 
     def point_out_other_units(self, actions: Rows) -> None:
         if not self._warned_of_bounds and abs(self._actions.to_unit(actions)).max() > 1.001:
@@ -106,7 +106,7 @@ class Experience:
             "action": unit,
             "next_obs": history.inputs(envs, steps.next_obs[:, :actors]),
         }
-        if "critic_obs" in self._elements:
+        if "critic_obs" in self.buffer.columns:
             fields |= {
                 "critic_obs": steps.obs[:, actors:],
                 "next_critic_obs": steps.next_obs[:, actors:],
@@ -125,7 +125,7 @@ class Experience:
         ended = steps.ended
         self.statistics.add(steps.obs, steps.next_obs)
         windows.push(steps.envs, self.fields(steps, history), steps.reward, steps.terminated, ended)
-        if history.is_needed:
+        if history.is_needed and np.count_nonzero(ended):
             history.end(steps.envs[ended])
 
     def end(self, envs: Indices) -> None:
@@ -137,7 +137,7 @@ class Experience:
         """Its episodes are taken side by side, as envs are. One ends where the rows do not join."""
         is_last = log.ended | np.append((log.obs[1:] != log.next_obs[:-1]).any(axis=1), True)
         is_last |= self._config.n_step == 1 and not self.history.is_needed
-        log, ends = log._replace(truncated=is_last), np.flatnonzero(is_last) + 1
+        log, ends = log._replace(truncated=is_last, ended=is_last), np.flatnonzero(is_last) + 1
         starts = np.append(0, ends[:-1])
         for first in range(0, len(ends), _LOGGED_EPISODES_AT_ONCE):
             rows, stops = (

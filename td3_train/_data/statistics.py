@@ -16,7 +16,8 @@ _EPSILON = 1e-8
 _IGNORED = 1e30
 # An element becomes rare between these shares of the steps at rest.
 _RARE_FROM, _RARE_AT = 0.9, 0.95
-_ARRAYS = ("count", "mean", "squares", "low", "high", "rests", "resting")
+_MOST_WAITING = 64
+_ARRAYS = ("count", "mean", "squares", "low", "high", "rests", "resting", "waiting", "waits")
 
 
 class RunningStatistics:
@@ -25,6 +26,7 @@ class RunningStatistics:
     def __init__(self, size: int, config: Config) -> None:
         self._config = config
         self._counts_rests = config.normalize_observations and config.observation_min_std > 0
+        self._limit = np.full(size, config.observation_clip, np.float32)
         self.count = np.zeros(1)
         self.mean = np.zeros(size)
         self.squares = np.zeros(size)  # summed squared distances from the mean
@@ -33,6 +35,11 @@ class RunningStatistics:
         # The values at which an element may rest, zero and its first; and how often it had each.
         self.rests = np.zeros((2, size), np.float32)
         self.resting = np.zeros((2, size))
+        # Without a normaliser nothing reads the statistics, so one env's steps are added in bulk.
+        self.waiting, self.waits = (
+            np.zeros((2, _MOST_WAITING, size), np.float32),
+            np.zeros(1, np.intp),
+        )
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """The live arrays, by their names in a checkpoint."""
@@ -44,35 +51,54 @@ class RunningStatistics:
 
     def add(self, rows: Rows, next_rows: Rows) -> None:
         """The next observations count only towards the range."""
+        may_wait = len(rows) == 1 and not self._config.normalize_observations and self.count.item()
+        if not may_wait or device_of(rows) is not HOST:
+            return self._add(rows, next_rows)
+        waits = self.waits.item()
+        self.waiting[0, waits], self.waiting[1, waits], self.waits[0] = rows, next_rows, waits + 1
+        if waits + 1 == _MOST_WAITING:
+            self.flush()
+
+    def flush(self) -> None:
+        """Call it before reading them. It changes the rounding, so only on a copy."""
+        if waits := self.waits.item():
+            self._add(*self.waiting[:, :waits])
+            self.waits[0] = 0
+
+    def _add(self, rows: Rows, next_rows: Rows) -> None:
         if self._counts_rests and not self.count[0]:
             self.rests[1] = HOST.put(rows[0])
-        mean, squares, low, high, *resting = self._summary(rows, next_rows)
-        before, added = self.count[0], len(rows)
-        self.count += added
+        mean, squares, low, high, resting = self._summary(rows, next_rows)
+        before, added = self.count.item(), len(rows)
+        self.count[0] = before + added
         distance = mean - self.mean
-        self.mean += distance * (added / (before + added))
-        self.squares += distance * distance * (before * added / (before + added)) + squares
+        self.mean += (shift := distance * (added / (before + added)))
+        self.squares += (
+            distance * shift * before if added == 1 else distance * shift * before + squares
+        )
         np.minimum(self.low, low, out=self.low)
         np.maximum(self.high, high, out=self.high)
-        if resting:
+        if self._counts_rests:
             self.resting += resting
 
     def _summary(self, rows: Rows, next_rows: Rows) -> Any:
         device = device_of(rows)
         if device is HOST and len(rows) == 1:  # the same, without the cost of reductions
             row, after = rows[0], next_rows[0]
-            resting = self.rests == row if self._counts_rests else ()
-            return row, 0, np.minimum(row, after), np.maximum(row, after), *resting
+            resting = self._counts_rests and self.rests == row
+            return row, 0, np.minimum(row, after), np.maximum(row, after), resting
         xp, wide = device.xp, device.cast(rows, "float64")
         mean, both = wide.mean(0), xp.concatenate([rows, next_rows])
         parts = [mean, ((wide - mean) ** 2).sum(0), xp.amin(both, 0), xp.amax(both, 0)]
         if self._counts_rests:
             parts += [(rows == rest).sum(0) for rest in device.put(self.rests)]
-        return HOST.put(xp.stack([device.cast(part, "float64") for part in parts]))
+        summary = HOST.put(xp.stack([device.cast(part, "float64") for part in parts]))
+        return *summary[:4], summary[4:]
 
     @property
     def deviation(self) -> Doubles:
-        variance = self.squares / self.count if self.count[0] > 1 else np.ones_like(self.mean)
+        count = self.count.item()
+        variance = self.squares / count if count > 1 else np.ones_like(self.mean)
         return np.sqrt(variance + _EPSILON)
 
     @property
@@ -93,9 +119,8 @@ class RunningStatistics:
         if not self._config.normalize_observations:
             return None
         divisor = self.deviation
-        if self._counts_rests and self.resting.max() > _RARE_FROM * self.count[0]:
+        if self._counts_rests and np.count_nonzero(self.resting > _RARE_FROM * self.count.item()):
             amplitude = np.maximum(self.high - self.mean, self.mean - self.low)
             floor = self.rarity * np.maximum(amplitude, self._config.observation_min_std)
             divisor = np.where(self.is_constant, _IGNORED, np.maximum(divisor, floor))
-        limit = np.full(len(divisor), self._config.observation_clip, np.float32)
-        return Normalizer(self.mean.astype(np.float32), divisor.astype(np.float32), limit)
+        return Normalizer(self.mean.astype(np.float32), divisor.astype(np.float32), self._limit)

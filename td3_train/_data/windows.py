@@ -20,72 +20,85 @@ class Windows:
 
     def __init__(self, length: int, gamma: float, buffer: ReplayBuffer) -> None:
         self._length, self._gamma, self._buffer = length, gamma, buffer
-        # A ring of steps for each env; of a "next_" field, only the newest step's.
-        self._rows: dict[str, Rows] = {
-            name: np.zeros(
-                (0, 1 if name.startswith("next_") else length, c.stop - c.start), np.float32
-            )
-            for name, c in buffer.columns.items()
-            if name not in ("return", "discount") and length > 1
+        self._discounts = np.array([gamma, 0])  # by whether the step terminated
+        self._weights = gamma ** np.arange(length)
+        # A buffer's row is: the fields of a window's start, the return, its end's, the discount.
+        self._starts, self._ends = (
+            [
+                name
+                for name in buffer.columns
+                if name.startswith("next_") == is_end and name not in ("return", "discount")
+            ]
+            for is_end in (False, True)
+        )
+        start = buffer.columns["return"].start
+        end = buffer.columns["discount"].start - start - 1
+        self._arrays: dict[str, Rows] = {
+            # By env and age, the newest first.
+            "starts": np.zeros((0, length, start), np.float32),
+            "returns": np.zeros((0, length)),  # discounted, from that step on
+            # By env.
+            "ends": np.zeros((0, end), np.float32),
+            "held": np.zeros(0, np.intp),
         }
-        # By age, the newest first: the discounted rewards from that step on.
-        self._returns = np.zeros((0, length))
-        self._taken, self._held = np.zeros(0, np.intp), np.zeros(0, np.intp)
 
     def reserve(self, count: int) -> None:
-        self.restore({name: with_rows(array, count) for name, array in self._state().items()})
+        self._arrays = {name: with_rows(array, count) for name, array in self._arrays.items()}
 
     def push(
         self, envs: Indices, fields: Fields, rewards: Doubles, terminated: Flags, ended: Flags
     ) -> None:
         """One step of each of these envs. `fields` lack the return and the discount."""
+        start, end = [fields[name] for name in self._starts], [fields[name] for name in self._ends]
         if self._length == 1:
-            return self._store(fields, rewards, self._gamma * ~terminated)
-        device = device_of(fields["obs"])
-        which, slots = device.put(np.array([envs, self._taken[envs] % self._length]))
-        for name, rows in fields.items():
-            self._rows[name] = ring = device.put(self._rows[name])
-            ring[which, 0 if name.startswith("next_") else slots] = rows
-        returns = rewards[:, None] * self._gamma ** np.arange(self._length)
-        returns[:, 1:] += self._returns[envs, :-1]
-        self._returns[envs] = returns
-        self._taken[envs] += 1
-        self._held[envs] += 1
+            return self._store(start, rewards, end, self._discounts.take(terminated))
+        device, arrays, here = device_of(start[0]), self._arrays, HOST.index(envs)
+        join, there = device.xp.concatenate, device.index(envs)
+        arrays["starts"], arrays["ends"] = device.put(arrays["starts"]), device.put(arrays["ends"])
+        newest = join(start, axis=1)[:, None]
+        arrays["starts"][there] = starts = join([newest, arrays["starts"][there, :-1]], axis=1)
+        arrays["ends"][there] = end[0] if len(end) == 1 else join(end, axis=1)
+        returns = rewards[:, None] * self._weights
+        returns[:, 1:] += arrays["returns"][here, :-1]
+        arrays["returns"][here] = returns
+        if min(arrays["held"][here].tolist()) == self._length - 1 and not np.count_nonzero(ended):
+            # As on most steps, each env completes its oldest window.
+            return self._store(
+                [starts[:, -1]], returns[:, -1], end, [self._gamma**self._length] * len(envs)
+            )
+        arrays["held"][here] += 1
         self._release(envs, ~ended * (self._length - 1), terminated)
 
     def end(self, envs: Indices) -> None:
         """As at a time limit: the steps that are held bootstrap from the newest observation."""
-        if self._length > 1:
-            self._release(envs, np.zeros(len(envs), np.intp), np.zeros(len(envs), bool))
+        self._release(envs, np.zeros(len(envs), np.intp), np.zeros(len(envs), bool))
 
     def _release(self, envs: Indices, kept: Indices, terminated: Flags) -> None:
-        oldest_first, held = np.arange(self._length - 1, -1, -1), self._held[envs]
+        """All but the `kept` newest steps of each env."""
+        arrays = self._arrays
+        oldest_first, held = np.arange(self._length - 1, -1, -1), arrays["held"][envs]
         places, columns = np.nonzero(
             (oldest_first < held[:, None]) & (oldest_first >= kept[:, None])
         )
         if not len(places):
             return
-        self._held[envs] = np.minimum(held, kept)
+        arrays["held"][envs] = np.minimum(held, kept)
         due, ages = envs[places], oldest_first[columns]
-        slots = (self._taken[due] - 1 - ages) % self._length
-        which, where = device_of(self._rows["obs"]).put(np.array([due, slots]))
-        fields = {
-            n: ring[which, 0 if n.startswith("next_") else where] for n, ring in self._rows.items()
-        }
+        which, when = device_of(arrays["starts"]).put(np.array([due, ages]))
+        discounts = self._gamma ** (ages + 1) * ~terminated[places]
         self._store(
-            fields, self._returns[due, ages], self._gamma ** (ages + 1) * ~terminated[places]
+            [arrays["starts"][which, when]],
+            arrays["returns"][due, ages],
+            [arrays["ends"][which]],
+            discounts,
         )
 
-    def _store(self, fields: Fields, returns: Doubles, discounts: NDArray[Any]) -> None:
-        numbers = device_of(fields["obs"]).put(np.array([returns, discounts], np.float32).T)
-        self._buffer.add({**fields, "return": numbers[:, :1], "discount": numbers[:, 1:]})
-
-    def _state(self) -> dict[str, Rows]:
-        return {**self._rows, "returns": self._returns, "taken": self._taken, "held": self._held}
+    def _store(self, start: list[Rows], returns: Any, end: list[Rows], discounts: Any) -> None:
+        numbers = device_of(start[0]).put(np.array([returns, discounts], np.float32).T)
+        self._buffer.add([*start, numbers[:, :1], *end, numbers[:, 1:]])
 
     def capture(self) -> dict[str, NDArray[Any]]:
-        return {name: HOST.put(array) for name, array in self._state().items()}
+        return {name: HOST.put(array) for name, array in self._arrays.items()}
 
     def restore(self, arrays: Mapping[str, Rows]) -> None:
-        self._rows = {name: arrays[name] for name in self._rows}
-        self._returns, self._taken, self._held = (arrays[n] for n in ("returns", "taken", "held"))
+        self._arrays = {name: arrays[name] for name in self._arrays}

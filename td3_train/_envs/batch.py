@@ -25,6 +25,7 @@ class Steps(NamedTuple):
     next_obs: Rows
     terminated: Flags
     truncated: Flags
+    ended: Flags
     # Where a reset has taken the last observation of a truncated episode: `next_obs` is not it.
     is_lost: Flags
     # The reward beneath a NormalizeReward.
@@ -37,11 +38,9 @@ class Steps(NamedTuple):
     ) -> "Steps":
         """Those that a caller gives. `ends` are `terminated` and `truncated`."""
         reward, none = np.asarray(reward, np.float64), np.zeros(len(envs), bool)
-        return cls(envs, obs, action, reward, next_obs, ends[0], ends[1], none, reward)
-
-    @property
-    def ended(self) -> Flags:
-        return self.terminated | self.truncated
+        return cls(
+            envs, obs, action, reward, next_obs, ends[0], ends[1], ends[0] | ends[1], none, reward
+        )
 
     def only(self, chosen: Indices | slice) -> "Steps":
         def part(rows: Rows) -> Rows:
@@ -68,7 +67,7 @@ class EnvBatch(ABC):
         self.env, self.count = found.env, count
         self.device: Device = HOST
         self.is_running = np.zeros(count, bool)
-        # Whether an env's observation is the first of its episode.
+        # Of a vector env: whether an env's observation is the first of its episode.
         self.is_fresh = np.zeros(count, bool)
         self._reader, self._actions = reader, Actions.of(single_spaces(found.env)[1])
         self.action_size = self._actions.size

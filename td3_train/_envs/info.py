@@ -1,5 +1,6 @@
 """The numbers in an env's `info`."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -49,29 +50,57 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_flag(value: Any) -> bool:
-    return isinstance(value, bool) or "bool" in str(getattr(value, "dtype", ""))
+    if is_tensor(value):
+        return str(value.dtype) == "torch.bool"
+    return isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_
+
+
+@functools.lru_cache
+def _plain_numbers(keys: tuple[Any, ...], types: tuple[type, ...]) -> Info | None:
+    """The names and flags of an info that has nothing but numbers."""
+    are_named = all(isinstance(k, str) and k[:1] != "_" and k not in _LEFT_OUT for k in keys)
+    if not (
+        are_named and 0 < len(keys) <= MOST_NAMES and all(issubclass(t, _NUMBERS) for t in types)
+    ):
+        return None
+    flags = (key for key, kind in zip(keys, types, strict=True) if kind in (bool, np.bool_))
+    return Info(keys, np.zeros(0), frozenset(flags))
 
 
 def of_single_envs(infos: Sequence[Any]) -> Info | None:
-    rows, flags = [], set()
-    for info in infos if any(infos) else ():
-        rows.append(row := dict[str, float]())
-        for name, value, _ in _entries(info):
-            is_float = isinstance(value, float)
-            if (
-                is_float
-                or isinstance(value, _NUMBERS)
-                or (_is_array(value) and set(value.shape) <= {1})
-            ):
-                row[name] = (
-                    value if is_float else float(value.item() if _is_array(value) else value)
-                )
-                if not is_float and _is_flag(value):
-                    flags.add(name)
-    if not (names := tuple({name: None for row in rows for name in row})[:MOST_NAMES]):
+    first = infos[0]
+    if type(first) is dict and (
+        plain := _plain_numbers(tuple(first), tuple(map(type, first.values())))
+    ):
+        rows = [
+            tuple(info.values())
+            for info in infos
+            if type(info) is dict and tuple(info) == plain.names
+        ]
+        if len(rows) == len(infos):  # as with most envs
+            return Info(plain.names, np.array(rows, float), plain.flags)
+    found = [
+        {
+            name: value
+            for name, value, _ in _entries(info)
+            if isinstance(value, _NUMBERS) or (_is_array(value) and set(value.shape) <= {1})
+        }
+        for info in infos
+    ]
+    if not (names := tuple({name: None for row in found for name in row})[:MOST_NAMES]):
         return None
-    values = np.array([[row.get(name, np.nan) for name in names] for row in rows])
-    return Info(names, values, frozenset(flags))
+    values = [[_as_float(row.get(name, np.nan)) for name in names] for row in found]
+    flags = (
+        name
+        for row in found
+        for name, value in row.items()
+        if type(value) is not float and _is_flag(value)
+    )
+    return Info(names, np.array(values), frozenset(flags))
+
+
+def _as_float(value: Any) -> float:
+    return float(value if isinstance(value, _NUMBERS) else value.item())
 
 
 def _of_batch(info: Any, count: int) -> Info | None:

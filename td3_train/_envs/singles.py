@@ -34,40 +34,57 @@ class SingleEnvs(EnvBatch):
         first = self._members[env].env.reset(seed=seed)[0]
         self._note_library(first, is_vector=False)
         self._rows[env] = self._row(first)
-        self.is_running[env] = self.is_fresh[env] = True
+        self.is_running[env] = True
 
     def restart(self, seed: int, count: int) -> None:
         for env in range(count):
             self.reset(env, seed + env)
 
     def ready(self, next_seed: Callable[[int], int], most: int) -> Indices:
-        for env, is_running in enumerate(self.is_running[:most].tolist()):
+        for env, is_running in enumerate(self.is_running.tolist()[:most]):
             if not is_running:
                 self.reset(env, next_seed(env))
         return self._everyone[:most]
 
     def observe(self, envs: Indices) -> Rows:
         if len(envs) == 1:
-            return self._rows[envs[0]]
+            return self._rows[envs.item()]
         return self.device.xp.concatenate([self._rows[env] for env in envs.tolist()])
 
     def step(self, envs: Indices, actions: Rows) -> Steps:
         before, actions = self.observe(envs), self._actions.for_env(self.device.put(actions))
-        given, outcomes, notes = actions.reshape(-1, *self._actions.shape), [], []
+        given, rewards, flags, notes = actions.reshape(-1, *self._actions.shape), [], [], []
         for i, env in enumerate(envs.tolist()):
             member = self._members[env]
-            result = five(member.env.step(self._as_env_takes(given[i, ...])))
-            self._rows[env], reward = self._row(result[0]), _number(result[1], "reward")
-            ends = _number(result[2], "terminated"), _number(result[3], "truncated")
-            own = member.own_rewards([reward])[0] if member.own_rewards else reward
-            outcomes.append((reward, own, *ends, 0))
-            notes.append(result[4])
-            self.is_running[env], self.is_fresh[env] = not any(ends), False
-        columns = np.array(outcomes).T
-        flags, after = columns[2:] != 0, self.observe(envs)
-        info = infos.of_single_envs(notes)
+            observation, reward, terminated, truncated, info = five(
+                member.env.step(self._as_env_takes(given[i, ...]))
+            )
+            self._rows[env], reward = self._row(observation), _number(reward, "reward")
+            if type(terminated) is not bool or type(truncated) is not bool:
+                terminated, truncated = (
+                    _number(terminated, "terminated") != 0,
+                    _number(truncated, "truncated") != 0,
+                )
+            rewards.append(
+                (reward, member.own_rewards([reward])[0] if member.own_rewards else reward)
+            )
+            flags.append((terminated, truncated, terminated or truncated, False))
+            notes.append(info)
+            self.is_running[env] = not (terminated or truncated)
+        earned, ends, after = np.array(rewards).T, np.array(flags).T, self.observe(envs)
+        numbers = infos.of_single_envs(notes) if any(notes) else None
         return Steps(
-            envs, before, actions, columns[0], after, flags[0], flags[1], flags[2], columns[1], info
+            envs,
+            before,
+            actions,
+            earned[0],
+            after,
+            ends[0],
+            ends[1],
+            ends[2],
+            ends[3],
+            earned[1],
+            numbers,
         )
 
     def _row(self, observation: Any) -> Rows:

@@ -36,7 +36,7 @@ def round_inward(low: Any, high: Any, dtype: DTypeLike) -> tuple[NDArray[Any], N
 def first_non_finite(rows: Rows) -> tuple[int, int] | None:
     """The row and column of a NaN or infinity."""
     if isinstance(rows, np.ndarray) and rows.size <= 32:  # here Python is quicker than NumPy
-        is_finite = all(map(math.isfinite, rows.ravel().tolist()))
+        is_finite = math.isfinite(sum(rows.ravel().tolist())) or np.isfinite(rows).all()
     else:
         is_finite = device_of(rows).xp.isfinite(rows).all()
     if is_finite:
@@ -234,12 +234,16 @@ class Actions:
         return {}
 
     def _constants(self, device: Device) -> list[Rows]:
-        """The middle, half the range, the divisor for that, and the bounds in the space's type."""
+        """The middle, half the range, the divisor for that, the bounds in its type, -1 and 1.
+
+        Each is one row: on one env's actions, NumPy is quicker if it need not broadcast.
+        """
         if device not in self._by_device:
             divisor = np.where(self.half_range > 0, self.half_range, np.inf)
             bounds = round_inward(self.low, self.high, self.dtype)
-            constants = self.middle, self.half_range, divisor, *bounds
-            self._by_device[device] = [device.put(each) for each in constants]
+            ones = np.ones(self.size)
+            constants = self.middle, self.half_range, divisor, *bounds, -ones, ones
+            self._by_device[device] = [device.put(each[None]) for each in constants]
         return self._by_device[device]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -249,16 +253,20 @@ class Actions:
     def for_env(self, actions: Rows) -> Rows:
         """In the space's own type, and inside it."""
         device = device_of(actions)
-        return device.clip(device.cast(actions, self.dtype), *self._constants(device)[3:])
+        return device.clip(device.cast(actions, self.dtype), *self._constants(device)[3:5])
+
+    def clip_unit(self, unit: Rows) -> Rows:
+        device = device_of(unit)
+        return device.clip(unit, *self._constants(device)[5:])
 
     def from_unit(self, unit: Rows) -> Rows:
         """In float64."""
-        middle, half_range, *_ = self._constants(device_of(unit))
+        middle, half_range = self._constants(device_of(unit))[:2]
         return middle + half_range * unit
 
     def to_unit(self, actions: Rows) -> Rows:
         """In float64. A dimension whose bounds are equal gives zero."""
-        middle, _, divisor, *_ = self._constants(device_of(actions))
+        middle, _, divisor = self._constants(device_of(actions))[:3]
         return (actions - middle) / divisor
 
     def _each(self, name: str, given: tuple[float, ...]) -> tuple[float, ...]:

@@ -102,7 +102,7 @@ class VectorEnvs(EnvBatch):
         if self._mode == AutoresetMode.DISABLED and ended.any():
             firsts = self._read(self.env.reset(options={"reset_mask": ended})[0])
             self._rows = self._where(ended, firsts, after)
-        ends = terminated, truncated, is_lost & ~terminated
+        ends = terminated, truncated, terminated | truncated, is_lost & ~terminated
         steps = Steps(np.arange(self.count), before, actions, rewards, after, *ends, own, numbers)
         return steps if len(envs) == self.count else steps.only(envs)
 

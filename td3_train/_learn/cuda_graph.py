@@ -26,8 +26,8 @@ class CudaGraphExecutor(Executor):
         rows, actions = learner.config.batch_size, experience.buffer.columns["action"]
         self._places = torch.zeros(rows, dtype=torch.int64, device=learner.device)
         self._noise = self._device.zeros(rows, actions.stop - actions.start)
-        self._sent = experience.normalizers()
-        self._normalizers = {name: each.on(self._device) for name, each in self._sent.items()}
+        self._sent = experience.normalizer()
+        self._normalizer = self._sent and self._sent.on(self._device)
         self._capture = gpu.GraphCapture(learner.device)
         self.graphs: dict[tuple[bool, tuple[int, ...]], gpu.Graphed] = {}
 
@@ -35,16 +35,16 @@ class CudaGraphExecutor(Executor):
     def update(self, random: np.random.Generator) -> None:
         buffer = self.experience.buffer
         buffer.flush()
-        self._refresh(self.experience.normalizers())
+        self._refresh(self.experience.normalizer())
         gpu.upload_into(self._places, random.integers(len(buffer), size=len(self._places)))
         gpu.upload_into(self._noise, random.standard_normal(self._noise.shape, np.float32))
         self.learner.advance(self._run)
 
-    def _refresh(self, normalizers: dict[str, Normalizer]) -> None:
-        for name, new in normalizers.items() if normalizers is not self._sent else ():
-            gpu.upload_into(self._normalizers[name].mean, new.mean)
-            gpu.upload_into(self._normalizers[name].divisor, new.divisor)
-        self._sent = normalizers
+    def _refresh(self, new: Normalizer | None) -> None:
+        if new and self._normalizer and new is not self._sent:
+            gpu.upload_into(self._normalizer.mean, new.mean)
+            gpu.upload_into(self._normalizer.divisor, new.divisor)
+            self._sent = new
 
     def _run(self, actors_turn: bool) -> None:
         key, work = (actors_turn, self.learner.members), partial(self._work, actors_turn)
@@ -56,5 +56,5 @@ class CudaGraphExecutor(Executor):
             work()
 
     def _work(self, actors_turn: bool) -> None:
-        batch = self.batch(self.experience.buffer.take(self._places), self._normalizers)
+        batch = self.batch(self.experience.buffer.take(self._places), self._normalizer)
         self.learner.descend(batch, self._noise, actors_turn)

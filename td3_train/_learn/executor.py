@@ -11,7 +11,6 @@ from td3_train._actor.normalizer import Normalizer
 from td3_train._actor.trained import ACTORS
 from td3_train._arrays import HOST, Rows, device_of, gpu
 from td3_train._config.schema import Config
-from td3_train._data.buffer import Fields
 from td3_train._data.experience import Experience
 from td3_train._envs.interface import Interface
 from td3_train._learn.learner import Batch, Learner
@@ -78,30 +77,33 @@ class Executor:
         places = random.integers(len(buffer), size=self.learner.config.batch_size)
         self.learn(buffer.take(buffer.device.put(places)), random)
 
-    def learn(self, fields: Fields, random: np.random.Generator) -> None:
-        source = device_of(fields["obs"])
-        normalizers = {
-            name: each.on(source) for name, each in self.experience.normalizers().items()
-        }
-        noise = random.standard_normal(fields["action"].shape, np.float32)
-        self.learner.advance(partial(self._descend, self.batch(fields, normalizers), noise))
+    def learn(self, rows: Rows, random: np.random.Generator) -> None:
+        """On rows like the buffer's."""
+        normalizer = self.experience.normalizer()
+        batch = self.batch(rows, normalizer and normalizer.on(device_of(rows)))
+        noise = random.standard_normal(batch.actions.shape, np.float32)
+        self.learner.advance(partial(self._descend, batch, noise))
 
-    def batch(self, fields: Fields, normalizers: Mapping[str, Normalizer]) -> Batch:
-        def inputs(prefix: str) -> tuple[Rows, Rows]:
-            """The actor's and the critics'."""
-            names = (name for name in ("obs", "critic_obs") if name in fields)
-            parts = [
-                normalizers[n](fields[prefix + n]) if normalizers else fields[prefix + n]
-                for n in names
-            ]
-            shared = [parts[0][:, columns] for columns in self.experience.shared_columns]
-            both = shared + parts[1:]
-            return parts[0], both[0] if len(both) == 1 else device_of(parts[0]).xp.concatenate(
-                both, axis=1
-            )
+    def batch(self, rows: Rows, normalizer: Normalizer | None) -> Batch:
+        rows, at = normalizer(rows) if normalizer else rows, self.experience.buffer.columns
+        inputs, next_inputs = rows[:, at["obs"]], rows[:, at["next_obs"]]
+        return Batch(
+            inputs,
+            self._for_critics(inputs, rows, at.get("critic_obs")),
+            rows[:, at["action"]],
+            rows[:, at["return"].start],
+            next_inputs,
+            self._for_critics(next_inputs, rows, at.get("next_critic_obs")),
+            rows[:, at["discount"].start],
+        )
 
-        returns, discounts = fields["return"][:, 0], fields["discount"][:, 0]
-        return Batch(*inputs(""), fields["action"], returns, *inputs("next_"), discounts)
+    def _for_critics(self, inputs: Rows, rows: Rows, their_own: slice | None) -> Rows:
+        if their_own is None and self.experience.critic_input_size == inputs.shape[1]:
+            return inputs
+        parts = [inputs[:, columns] for columns in self.experience.shared_columns]
+        return device_of(rows).xp.concatenate(
+            parts + ([rows[:, their_own]] if their_own else []), axis=1
+        )
 
     @torch.inference_mode(False)
     def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:

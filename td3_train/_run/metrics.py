@@ -121,7 +121,7 @@ class Metrics:
     def __init__(self, folder: Path, step: int) -> None:
         self._csv, self._events = folder / METRICS, folder / EVENTS
         self._pending: defaultdict[str, list[float]] = defaultdict(list)
-        self._unread: list[Losses] = []
+        self._unread: Losses | None = None
         self._info, self._evaluation = InfoMeans(), Row()
         self._since = step, time.monotonic()
         write_atomically(self._events, _events(self._rewrite(step, COLUMNS), first=True))
@@ -150,18 +150,15 @@ class Metrics:
 
     def add_losses(self, losses: "Losses | None") -> None:
         """They are read one step later, when the next actions have waited for a GPU anyway."""
-        for earlier in self._unread:
-            named = {
-                "critic_loss": earlier.critic,
-                "q_value": earlier.q_value,
-                "actor_loss": earlier.actor,
-            }
-            for name, value in (
-                named | {"optimistic_actor_loss": earlier.optimistic_actor}
-            ).items():
-                if value is not None:
-                    self._pending[name].append(value)
-        self._unread = [] if losses is None else [losses]
+        earlier, self._unread, pending = self._unread, losses, self._pending
+        if earlier is None:
+            return
+        pending["critic_loss"].append(earlier.critic)
+        pending["q_value"].append(earlier.q_value)
+        if earlier.actor is not None:
+            pending["actor_loss"].append(earlier.actor)
+        if earlier.optimistic_actor is not None:
+            pending["optimistic_actor_loss"].append(earlier.optimistic_actor)
 
     def add_evaluation(self, result: Evaluation) -> None:
         self._evaluation = _named("eval_info/", result.info) | {

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from td3_train._data.statistics import RunningStatistics
+
 if TYPE_CHECKING:
     from td3_train._run.checkpoint import Arrays, Checkpoint
 
@@ -12,19 +14,18 @@ if TYPE_CHECKING:
 def _windows(checkpoint: "Checkpoint", envs: list[int], inputs: int, actions: int) -> "Arrays":
     """Each row of an old window is one step: inputs, action, reward, next inputs and a flag."""
     length, gamma, count = checkpoint.config.n_step, checkpoint.config.gamma, len(envs)
-    starts, ends = (
-        np.zeros((count, length, inputs + actions), "f"),
-        np.zeros((count, 1, inputs), "f"),
-    )
+    starts, ends = np.zeros((count, length, inputs + actions), "f"), np.zeros((count, inputs), "f")
     returns, held = np.zeros((count, length)), np.zeros(count, np.intp)
     for slot, env in enumerate(envs):
-        for step in checkpoint.group(f"episode.{env}").get("window", ()):
-            starts[slot, held[slot]], ends[slot] = step[: inputs + actions], step[-inputs - 1 : -1]
-            earlier = np.append(0, returns[slot, :-1])
-            returns[slot] = earlier + float(step[inputs + actions]) * gamma ** np.arange(length)
+        newest_first = checkpoint.group(f"episode.{env}").get("window", np.zeros(0))[::-1]
+        for age, step in enumerate(newest_first):
+            starts[slot, age], ends[slot] = (
+                step[: inputs + actions],
+                newest_first[0][-inputs - 1 : -1],
+            )
+            returns[slot, age] = float(step[inputs + actions]) + gamma * returns[slot, age - 1]
             held[slot] += 1
-    rows = {"obs": starts[..., :inputs], "action": starts[..., inputs:], "next_obs": ends}
-    parts = rows | {"returns": returns, "taken": held, "held": held}
+    parts = {"starts": starts, "ends": ends, "returns": returns, "held": held}
     return {f"windows.{name}": array for name, array in parts.items()}
 
 
@@ -53,11 +54,9 @@ def _agent(checkpoint: "Checkpoint", agent: dict[str, Any]) -> "Arrays":
 
 def from_version_1(checkpoint: "Checkpoint") -> "Arrays":
     """Changes its state in place, and gives the arrays that it lacks."""
-    state, shape = checkpoint.state, (2, len(checkpoint["statistics.mean"]))
-    arrays: Arrays = {
-        "statistics.rests": np.zeros(shape, "f"),
-        "statistics.resting": np.zeros(shape),
-    }
+    state, size = checkpoint.state, len(checkpoint["statistics.mean"])
+    arrays = RunningStatistics(size, checkpoint.config).arrays()
+    arrays = {name: array for name, array in arrays.items() if name not in checkpoint.names}
     if "agent" in state:
         arrays |= _agent(checkpoint, state["agent"])
     if "collector" in state:

@@ -15,8 +15,8 @@ class EpisodeTotals:
 
     def add(self, steps: Steps) -> dict[int, tuple[float, int]]:
         """The return and length of each episode that ended, by its row of `steps`."""
-        envs = steps.envs if len(steps.envs) < len(self._returns) else slice(None)
-        self._returns[envs] += steps.own_reward
+        envs = steps.envs.item() if len(steps.envs) == 1 else steps.envs  # a number is quicker
+        self._returns[envs] += steps.own_reward[0] if len(steps.envs) == 1 else steps.own_reward
         self._lengths[envs] += 1
         if not np.count_nonzero(ended := steps.ended):
             return {}

@@ -29,8 +29,11 @@ def assert_same_experience(ours, reference):
     actual, expected = (state_of(run.agent).experience for run in (ours, reference))
     assert (actual.buffer.added, ours.agent.steps) == (expected.buffer.added, 61)
     np.testing.assert_allclose(actual.buffer.on_host(), expected.buffer.on_host(), atol=1e-4)
-    for name, array in expected.statistics.arrays().items():
-        np.testing.assert_allclose(actual.statistics.arrays()[name], array, rtol=1e-4, atol=1e-5)
+    actual, expected = (state_of(run.agent).trained().statistics for run in (ours, reference))
+    for name in ("count", "mean", "squares", "low", "high", "resting"):
+        np.testing.assert_allclose(
+            getattr(actual, name), getattr(expected, name), rtol=1e-4, atol=1e-5
+        )
     assert ours.best_return == pytest.approx(reference.best_return, abs=1e-4)
 
 

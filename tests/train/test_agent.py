@@ -150,7 +150,7 @@ def test_a_step_that_is_not_finite_changes_nothing(field):
     }
     with pytest.raises(ValueError, match=f"step 1: .*{field}.* infinite"):
         agent.observe(**step | {field: np.array([np.inf])})
-    assert (agent.steps, state_of(agent).experience.statistics.count[0], stored(agent)[0]) == (
+    assert (agent.steps, state_of(agent).trained().statistics.count[0], stored(agent)[0]) == (
         0,
         0,
         [],

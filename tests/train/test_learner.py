@@ -192,7 +192,7 @@ def test_strong_deploys_the_same_actor_and_sums_three_rewards():
 
 def sampled_targets(agent):
     state = state_of(agent)
-    batch = state.executor.batch(state.experience.buffer.take([0] * 4), {})
+    batch = state.executor.batch(state.experience.buffer.take([0] * 4), None)
     return state.learner.target_values(Batch(*map(torch.tensor, batch)), torch.zeros(4, 1)).tolist()
 
 
