@@ -33,7 +33,7 @@ class Collector:
     def _next_seed(self, env: int) -> int:
         self._starts += 1
         if self._keeps_traces:
-            self._traces[env] = Trace(self._starts)
+            self._traces[env] = Trace(self._starts, [], [])
         return derived_seed(self._seed, self._starts)
 
     def collect(self, most: int) -> list[Steps]:
@@ -41,34 +41,27 @@ class Collector:
         envs = self.envs.ready(self._next_seed, most)
         rows = self.envs.observe(envs)
         if self.guest:
-            steps = self._step_with(*self.guest, envs, rows)
+            steps = self._step_with_guest(envs, rows)
         else:
             steps = self.envs.step(envs, self._act(envs, rows) if len(envs) else None)
         if self._traces and self.envs.device is HOST:
             for row, env in enumerate(steps.envs.tolist()):
                 self._traces[env].add(steps, row)
-        return (
-            [steps if len(steps.envs) <= most else steps.only(slice(most))]
-            if len(steps.envs)
-            else []
-        )
+        steps = steps.only(slice(most)) if len(steps.envs) > most else steps
+        return [steps] if len(steps.envs) else []
 
-    def _step_with(
-        self, guest: Episodes, controller: Controller, envs: Indices, rows: Rows
-    ) -> Steps:
+    def _step_with_guest(self, envs: Indices, rows: Rows) -> Steps:
         """The guest's steps are not training's."""
+        assert self.guest
+        (guest, controller), put = self.guest, self.envs.device.put
         guest.assign(envs[self.envs.is_fresh[envs]], controller)
-        is_guests, device = np.isin(envs, guest.envs), self.envs.device
+        is_guests = np.isin(envs, guest.envs)
         ours, theirs = np.flatnonzero(~is_guests), np.flatnonzero(is_guests)
-        actions = device.put(np.zeros((len(envs), self.envs.action_size)))
-        for places, act in (
-            (ours, self._act),
-            (theirs, lambda *given: guest.act(controller, *given)),
-        ):
-            if len(places):
-                actions[device.put(places)] = device.put(
-                    act(envs[places], rows[device.put(places)])
-                )
+        actions = put(np.zeros((len(envs), self.envs.action_size)))
+        if len(ours):
+            actions[put(ours)] = put(self._act(envs[ours], rows[put(ours)]))
+        if len(theirs):
+            actions[put(theirs)] = guest.act(controller, envs[theirs], rows[put(theirs)])
         steps = self.envs.step(envs, actions)
         guest.add(steps.only(theirs))
         return steps.only(ours)
@@ -79,31 +72,26 @@ class Collector:
         self._traces.clear()
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
-        traces = {
-            env: trace for env, trace in sorted(self._traces.items()) if trace.can_be_replayed
-        }
-        arrays: Arrays = {}
-        for env, trace in traces.items():
-            arrays |= within(f"trace.{env}", trace.arrays())
-        return {
-            "starts": self._starts,
-            "traces": [[env, t.number] for env, t in traces.items()],
-        }, arrays
+        numbers, arrays = [], Arrays()
+        for env, trace in sorted(self._traces.items()):
+            if trace.can_be_replayed:
+                numbers.append([env, trace.number])
+                arrays |= within(f"trace.{env}", trace.arrays())
+        return {"starts": self._starts, "traces": numbers}, arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state["collector"]
         self._starts = state["starts"]
         for env, number in state["traces"] if self._keeps_traces else ():
-            self._traces[env] = Trace.restored(number, checkpoint.group(f"trace.{env}"))
+            actions, prints = (checkpoint[f"trace.{env}.{n}"] for n in ("actions", "fingerprints"))
+            self._traces[env] = Trace(number, list(actions), prints.tolist())
 
     def resume(self) -> list[int]:
         """After `restore`. Gives the envs that are back in mid-episode."""
-        envs, traces = self.envs, self._traces
-        self._traces = {}
+        envs, traces, self._traces = self.envs, self._traces, {}
         for env, trace in traces.items():
             if isinstance(envs, SingleEnvs) and env < envs.count:
-                envs.is_running[env] = trace.replay(
-                    envs, env, derived_seed(self._seed, trace.number)
-                )
-                self._traces |= {env: trace} if envs.is_running[env] else {}
+                envs.reset(env, derived_seed(self._seed, trace.number))
+                envs.is_running[env] = is_back = trace.replay(envs, env)
+                self._traces |= {env: trace} if is_back else {}
         return list(self._traces)

@@ -155,16 +155,9 @@ class WorkerPool:
     def _launch(self, member: _Member) -> None:
         config = self._agent.config
         self._starts += 1
-        member.worker = (
-            ray.remote(Worker)
-            .options(num_cpus=config.worker_cpus, **self._place(member))
-            .remote(
-                config,
-                self._agent.interface,
-                self._shipment,
-                derived_seed(config.seed, self._starts),
-            )
-        )
+        placed = ray.remote(Worker).options(num_cpus=config.worker_cpus, **self._place(member))
+        seed = derived_seed(config.seed, self._starts)
+        member.worker = placed.remote(config, self._agent.interface, self._shipment, seed)
         for _ in range(_OPEN_REQUESTS):
             self._request(member)
 

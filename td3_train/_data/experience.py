@@ -20,7 +20,7 @@ from td3_train._run.checkpoint import Arrays, Checkpoint, within
 
 # A checkpoint holds the buffer in pieces of this many bytes, and reads one at a time.
 _PIECE_BYTES = 16 << 20
-_LOGGED_EPISODES_AT_ONCE = 4096
+_EPISODES_AT_ONCE = 4096
 
 
 def _pieces(rows: Floats) -> Arrays:
@@ -75,17 +75,15 @@ class Experience:
 
     def normalizer(self) -> Normalizer | None:
         """For whole rows of the buffer, by the statistics as they are now."""
-        if self._config.normalize_observations and self._normalizer[0] != (
-            count := self.statistics.count.item()
-        ):
+        count = self.statistics.count.item()
+        if self._config.normalize_observations and self._normalizer[0] != count:
             by_element = self.statistics.normalizer()
             self._normalizer = count, by_element and by_element.picked(self._elements)
         return self._normalizer[1]
 
     def to_unit(self, actions: Rows) -> Rows:
-        return device_of(actions).cast(
-            self._actions.clip_unit(self._actions.to_unit(actions)), "float32"
-        )
+        unit = self._actions.clip_unit(self._actions.to_unit(actions))
+        return device_of(unit).cast(unit, "float32")
 
     def point_out_other_units(self, actions: Rows) -> None:
         if not self._warned_of_bounds and abs(self._actions.to_unit(actions)).max() > 1.001:
@@ -101,16 +99,11 @@ class Experience:
         envs, actors, unit = steps.envs, self._actors, self.to_unit(steps.action)
         inputs = history.inputs(envs, steps.obs[:, :actors])
         history.advance(envs, inputs, unit)
-        fields = {
-            "obs": inputs,
-            "action": unit,
-            "next_obs": history.inputs(envs, steps.next_obs[:, :actors]),
-        }
+        next_inputs = history.inputs(envs, steps.next_obs[:, :actors])
+        fields = {"obs": inputs, "action": unit, "next_obs": next_inputs}
         if "critic_obs" in self.buffer.columns:
-            fields |= {
-                "critic_obs": steps.obs[:, actors:],
-                "next_critic_obs": steps.next_obs[:, actors:],
-            }
+            fields["critic_obs"] = steps.obs[:, actors:]
+            fields["next_critic_obs"] = steps.next_obs[:, actors:]
         return fields
 
     def add(self, steps: Steps) -> None:
@@ -139,10 +132,8 @@ class Experience:
         is_last |= self._config.n_step == 1 and not self.history.is_needed
         log, ends = log._replace(truncated=is_last, ended=is_last), np.flatnonzero(is_last) + 1
         starts = np.append(0, ends[:-1])
-        for first in range(0, len(ends), _LOGGED_EPISODES_AT_ONCE):
-            rows, stops = (
-                each[first : first + _LOGGED_EPISODES_AT_ONCE] for each in (starts, ends)
-            )
+        for first in range(0, len(ends), _EPISODES_AT_ONCE):
+            rows, stops = starts[first:][:_EPISODES_AT_ONCE], ends[first:][:_EPISODES_AT_ONCE]
             envs, episodes = np.arange(len(rows)), self._episodes(len(rows))
             while len(envs):
                 self._add(log.only(rows)._replace(envs=envs), *episodes)
@@ -151,9 +142,8 @@ class Experience:
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
         arrays = self.statistics.arrays() | _pieces(self.buffer.on_host())
-        arrays |= within("windows", self.windows.capture()) | within(
-            "observed", self.history.capture()
-        )
+        arrays |= within("windows", self.windows.capture())
+        arrays |= within("observed", self.history.capture())
         return {"added": self.buffer.added}, arrays
 
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:

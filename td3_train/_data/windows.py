@@ -23,14 +23,8 @@ class Windows:
         self._discounts = np.array([gamma, 0])  # by whether the step terminated
         self._weights = gamma ** np.arange(length)
         # A buffer's row is: the fields of a window's start, the return, its end's, the discount.
-        self._starts, self._ends = (
-            [
-                name
-                for name in buffer.columns
-                if name.startswith("next_") == is_end and name not in ("return", "discount")
-            ]
-            for is_end in (False, True)
-        )
+        names = list(buffer.columns)
+        self._starts, self._ends = names[: (place := names.index("return"))], names[place + 1 : -1]
         start = buffer.columns["return"].start
         end = buffer.columns["discount"].start - start - 1
         self._arrays: dict[str, Rows] = {
@@ -63,9 +57,8 @@ class Windows:
         arrays["returns"][here] = returns
         if min(arrays["held"][here].tolist()) == self._length - 1 and not np.count_nonzero(ended):
             # As on most steps, each env completes its oldest window.
-            return self._store(
-                [starts[:, -1]], returns[:, -1], end, [self._gamma**self._length] * len(envs)
-            )
+            discounts = [self._gamma**self._length] * len(envs)
+            return self._store([starts[:, -1]], returns[:, -1], end, discounts)
         arrays["held"][here] += 1
         self._release(envs, ~ended * (self._length - 1), terminated)
 
@@ -77,21 +70,16 @@ class Windows:
         """All but the `kept` newest steps of each env."""
         arrays = self._arrays
         oldest_first, held = np.arange(self._length - 1, -1, -1), arrays["held"][envs]
-        places, columns = np.nonzero(
-            (oldest_first < held[:, None]) & (oldest_first >= kept[:, None])
-        )
+        is_due = (oldest_first < held[:, None]) & (oldest_first >= kept[:, None])
+        places, columns = np.nonzero(is_due)
         if not len(places):
             return
         arrays["held"][envs] = np.minimum(held, kept)
         due, ages = envs[places], oldest_first[columns]
         which, when = device_of(arrays["starts"]).put(np.array([due, ages]))
         discounts = self._gamma ** (ages + 1) * ~terminated[places]
-        self._store(
-            [arrays["starts"][which, when]],
-            arrays["returns"][due, ages],
-            [arrays["ends"][which]],
-            discounts,
-        )
+        start, end = arrays["starts"][which, when], arrays["ends"][which]
+        self._store([start], arrays["returns"][due, ages], [end], discounts)
 
     def _store(self, start: list[Rows], returns: Any, end: list[Rows], discounts: Any) -> None:
         numbers = device_of(start[0]).put(np.array([returns, discounts], np.float32).T)

@@ -55,37 +55,20 @@ class SingleEnvs(EnvBatch):
         before, actions = self.observe(envs), self._actions.for_env(self.device.put(actions))
         given, rewards, flags, notes = actions.reshape(-1, *self._actions.shape), [], [], []
         for i, env in enumerate(envs.tolist()):
-            member = self._members[env]
-            observation, reward, terminated, truncated, info = five(
-                member.env.step(self._as_env_takes(given[i, ...]))
-            )
+            member, action = self._members[env], self._as_env_takes(given[i, ...])
+            observation, reward, *ends, info = five(member.env.step(action))
             self._rows[env], reward = self._row(observation), _number(reward, "reward")
-            if type(terminated) is not bool or type(truncated) is not bool:
-                terminated, truncated = (
-                    _number(terminated, "terminated") != 0,
-                    _number(truncated, "truncated") != 0,
-                )
-            rewards.append(
-                (reward, member.own_rewards([reward])[0] if member.own_rewards else reward)
-            )
-            flags.append((terminated, truncated, terminated or truncated, False))
+            if type(ends[0]) is not bool or type(ends[1]) is not bool:
+                ends = [_number(ends[0], "terminated") != 0, _number(ends[1], "truncated") != 0]
+            own = member.own_rewards([reward])[0] if member.own_rewards else reward
+            self.is_running[env] = not (has_ended := ends[0] or ends[1])
+            rewards.append((reward, own))
+            flags.append((*ends, has_ended, False))
             notes.append(info)
-            self.is_running[env] = not (terminated or truncated)
-        earned, ends, after = np.array(rewards).T, np.array(flags).T, self.observe(envs)
+        earned, flagged, after = np.array(rewards).T, np.array(flags).T, self.observe(envs)
+        outcome = earned[0], after, flagged[0], flagged[1], flagged[2], flagged[3], earned[1]
         numbers = infos.of_single_envs(notes) if any(notes) else None
-        return Steps(
-            envs,
-            before,
-            actions,
-            earned[0],
-            after,
-            ends[0],
-            ends[1],
-            ends[2],
-            ends[3],
-            earned[1],
-            numbers,
-        )
+        return Steps(envs, before, actions, *outcome, numbers)
 
     def _row(self, observation: Any) -> Rows:
         if self.device is HOST:
