@@ -11,9 +11,9 @@ UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _DELIMITERS = "\t;|, "
 
 
-def as_text(raw: io.BufferedReader) -> IO[str]:
+def as_text(raw: io.BufferedReader, errors: str = "replace") -> IO[str]:
     """From UTF-8, UTF-16 or UTF-32, with any line ends."""
-    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "replace")
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
 
 
 def delimiter_of(line: str) -> str:

@@ -75,13 +75,13 @@ class ActorController:
     def __init__(
         self, actor: Actor, count: int, dtype: str = "float32", device: Device | None = None
     ) -> None:
-        self._actor, self._history = actor, actor.inputs.history(count)
-        self._history.past = self._history.past.astype(dtype)
+        self._actor, self.history = actor, actor.inputs.history(count)
+        self.history.past = self.history.past.astype(dtype)
         self._wanted = device
         self._device: Device | None = None
 
     def reset(self, envs: Indices) -> None:
-        self._history.end(envs)
+        self.history.end(envs)
 
     def __call__(self, envs: Indices, rows: Rows) -> Rows:
         """The rows may go on with what only the critics see."""
@@ -89,9 +89,9 @@ class ActorController:
         if (device := device_of(rows)) is not self._device:
             self._device, self._actor = device, self._actor.on(device)
         actor = self._actor
-        inputs = self._history.inputs(envs, rows[:, : actor.inputs.observations.size])
+        inputs = self.history.inputs(envs, rows[:, : actor.inputs.observations.size])
         unit = actor.unit_actions(inputs)
-        self._history.advance(envs, inputs, unit)
+        self.history.advance(envs, inputs, unit)
         return actor.actions.from_unit(unit)
 
     def episode(self, observations: Rows) -> Rows:

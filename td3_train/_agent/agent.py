@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -98,6 +97,8 @@ class Agent:
         is_exact = device is HOST and getattr(action, "dtype", None) == np.dtype(float)
         checked = self._numbers("action", action, count * size, device)
         actions = (np.asarray(action) if is_exact else checked).reshape(count, size)
+        if not is_batch:
+            terminated, truncated = bool(terminated), bool(truncated)
         named = {"reward": reward, "terminated": terminated, "truncated": truncated}
         rewards, *ends = (self._numbers(name, each, count, HOST) for name, each in named.items())
         steps = Steps.of(
@@ -161,21 +162,17 @@ class Agent:
             agent._state = AgentState.restored(checkpoint, settings)
         return agent
 
-    def _envs(self, obs: Any, env_index: EnvIndex) -> tuple[Sequence[int], bool]:
+    def _envs(self, obs: Any, env_index: EnvIndex) -> tuple[Sequence[Any], bool]:
         """Their indices, and whether `obs` is a batch."""
-        if isinstance(env_index, Integral):
-            return [int(env_index)], False
         if env_index is None:
             count = self._state.interface.observations.rows_in(obs)
             return range(count or 1), count is not None
-        given = HOST.put(env_index) if is_tensor(env_index) else np.asarray(env_index)
-        if (
-            given.ndim != 1
-            or given.dtype.kind not in "iu"
-            or not 0 < len(given) == len(set(given.tolist()))
-        ):
-            raise UsageError("env_index is a whole number, or a list of distinct ones for a batch")
-        return given.tolist(), True
+        given = env_index.tolist() if hasattr(env_index, "tolist") else env_index
+        if not isinstance(given, list | tuple | range):
+            return [given], False
+        if not 0 < len(given) == len(set(given)):
+            raise UsageError("for a batch, env_index lists one or more distinct envs")
+        return given, True
 
     def _rows(self, reader: Reader, obs: Any, count: int, is_batch: bool) -> Rows:
         try:

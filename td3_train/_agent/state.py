@@ -1,7 +1,8 @@
 """All that an agent consists of. It acts, stores and learns, on rows of a batch of envs."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from td3_serve._errors import UsageError
+from td3_train._actor.history import History
 from td3_train._actor.trained import ACTORS, TrainedActor, describe, read_interface
 from td3_train._arrays import HOST, Indices, Rows, device_of, gpu
 from td3_train._collect.exploration import Explorer
@@ -55,10 +57,10 @@ class AgentState:
         self.steps = self.logged = 0
         self._actor_names = list(ACTORS)[: 1 + config.optimistic_actor]
         self.datasets: list[dict[str, Any]] = []
-        self._slots: dict[int, int] = {}
+        self._slots: dict[Hashable, int] = {}
         self._updates_owed, self._last_batch = 0.0, 1
 
-    def slots(self, env_indices: Iterable[int]) -> Indices:
+    def slots(self, env_indices: Iterable[Hashable]) -> Indices:
         known = len(self._slots)
         slots = [self._slots.setdefault(index, len(self._slots)) for index in env_indices]
         if len(self._slots) > known:
@@ -132,6 +134,11 @@ class AgentState:
             value = "NaN" if math.isnan(rows[row, i]) else "infinite"
             raise TransitionError(f"step {self.steps + 1}: {what} is {value}{where}")
 
+    def take_over(self, slots: Indices, history: History) -> None:
+        """These envs are in mid-episode, and another actor has brought them there."""
+        for own in (self.explorer.history, self.experience.history) if history.is_needed else ():
+            own.follow(history, slots)
+
     def all_slots(self) -> Indices:
         return np.arange(len(self._slots))
 
@@ -141,10 +148,18 @@ class AgentState:
         self.explorer.end(slots)
 
     def has_logged(self, log: Steps) -> bool:
-        digest, rows = fingerprint(log), len(log.envs)
-        return any(
-            each["rows"] == rows and each.get("sha256", digest) == digest for each in self.datasets
-        )
+        digests = {each.get("sha256") for each in self.datasets if each["rows"] == len(log.envs)}
+        if None not in digests:
+            return fingerprint(log) in digests
+        # An early checkpoint has no fingerprint, but its buffer begins with the log.
+        buffer, units = self.experience.buffer, self.experience.to_unit(log.action)
+        first = buffer.on_host()[: len(units), buffer.columns["action"]]
+        if buffer.added > buffer.capacity:
+            warnings.warn(
+                "a log of this length was read before, and is taken for the same", stacklevel=2
+            )
+            return True
+        return np.allclose(first, units, atol=1e-6)
 
     def add_logged(self, log: Steps, name: str = "") -> None:
         if (rows := len(log.envs)) > self.config.buffer_size:

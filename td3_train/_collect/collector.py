@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from td3_train._actor.actor import ActorController
 from td3_train._arrays import HOST, Indices, Rows
 from td3_train._collect.trace import Trace
 from td3_train._envs.batch import EnvBatch, Steps
 from td3_train._envs.singles import SingleEnvs
-from td3_train._evaluate.episodes import Controller, Episodes
+from td3_train._evaluate.episodes import Episodes
 from td3_train._run.checkpoint import Arrays, Checkpoint, within
 
 # From some envs and their observations to their actions.
@@ -28,7 +29,7 @@ class Collector:
         self._keeps_traces = keeps_traces and isinstance(envs, SingleEnvs)
         self._traces: dict[int, Trace] = {}
         # An evaluation that takes some of the envs' next episodes, since it has no envs of its own.
-        self.guest: tuple[Episodes, Controller] | None = None
+        self.guest: tuple[Episodes, ActorController] | None = None
 
     def _next_seed(self, env: int) -> int:
         self._starts += 1

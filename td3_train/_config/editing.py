@@ -47,7 +47,7 @@ def _comments(statement: str) -> list[str]:
 def write_config(path: Path, config: Config) -> None:
     text = to_toml(config)
     if path.is_file():
-        with path.open("rb") as raw, as_text(raw) as file:
+        with path.open("rb") as raw, as_text(raw, "surrogateescape") as file:
             statements, tables = _statements(file.read())
         wanted, kept = tomllib.loads(text), []
         for statement in statements:
@@ -67,4 +67,4 @@ def write_config(path: Path, config: Config) -> None:
         # The comments just before a table are its own.
         end = max((i + 1 for i, each in enumerate(kept) if _parsed(each)), default=0)
         text = "".join([*kept[:end], added, *kept[end:], rest])
-    write_atomically(path, text.encode(errors="replace"))
+    write_atomically(path, text.encode(errors="surrogateescape"))

@@ -173,4 +173,4 @@ FIXED_AT_START = frozenset(
 
 # For a stored run that lacks a setting: the value by which it was trained, unless that is the
 # default above. A preset has no say in it.
-BEFORE_THE_SETTING: dict[str, JsonValue] = {"observation_min_std": 0.0}
+BEFORE_THE_SETTING: dict[str, JsonValue] = {"observation_min_std": 0.0, "actor_observations": ["*"]}

@@ -147,7 +147,7 @@ class Experience:
         return {"added": self.buffer.added}, arrays
 
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
-        checkpoint.fill(self.statistics.arrays())
+        self.statistics.restore(within("statistics", checkpoint.group("statistics")))
         self.buffer.restore(state["added"], lambda rows: checkpoint.fill(_pieces(rows)))
         self.windows.restore(checkpoint.group("windows"))
         self.history.restore(checkpoint.group("observed"))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._observation import Doubles
+from td3_serve._observation import Doubles, Floats
 from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import HOST, Flags, Rows, device_of
 from td3_train._config.schema import Config
@@ -18,6 +18,11 @@ _IGNORED = 1e30
 _RARE_FROM, _RARE_AT = 0.9, 0.95
 _MOST_WAITING = 64
 _ARRAYS = ("count", "mean", "squares", "low", "high", "rests", "resting", "waiting", "waits")
+
+
+def _rounding(values: Floats) -> Floats:
+    """A change that is no more than rounding: of a float32, or of a difference that should be 0."""
+    return np.float32(3e-7) * np.abs(values) + np.float32(1e-12)
 
 
 class RunningStatistics:
@@ -34,7 +39,7 @@ class RunningStatistics:
         self.high = np.full(size, -np.inf, np.float32)
         # The values at which an element may rest, zero and its first; and how often it had each.
         self.rests = np.zeros((2, size), np.float32)
-        self.resting = np.zeros((2, size))
+        self.resting, self._slack = np.zeros((2, size)), _rounding(self.rests)
         # Without a normaliser nothing reads the statistics, so one env's steps are added in bulk.
         self.waiting, self.waits = (
             np.zeros((2, _MOST_WAITING, size), np.float32),
@@ -48,6 +53,7 @@ class RunningStatistics:
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         for name, array in self.arrays().items():
             array[...] = arrays[name]
+        self._slack = _rounding(self.rests)
 
     def add(self, rows: Rows, next_rows: Rows) -> None:
         """The next observations count only towards the range."""
@@ -68,6 +74,7 @@ class RunningStatistics:
     def _add(self, rows: Rows, next_rows: Rows) -> None:
         if self._counts_rests and not self.count[0]:
             self.rests[1] = HOST.put(rows[0])
+            self._slack = _rounding(self.rests)
         mean, squares, low, high, resting = self._summary(rows, next_rows)
         before, added = self.count.item(), len(rows)
         self.count[0] = before + added
@@ -85,13 +92,16 @@ class RunningStatistics:
         device = device_of(rows)
         if device is HOST and len(rows) == 1:  # the same, without the cost of reductions
             row, after = rows[0], next_rows[0]
-            resting = self._counts_rests and self.rests == row
+            resting = self._counts_rests and abs(self.rests - row) <= self._slack
             return row, 0, np.minimum(row, after), np.maximum(row, after), resting
         xp, wide = device.xp, device.cast(rows, "float64")
         mean, both = wide.mean(0), xp.concatenate([rows, next_rows])
         parts = [mean, ((wide - mean) ** 2).sum(0), xp.amin(both, 0), xp.amax(both, 0)]
         if self._counts_rests:
-            parts += [(rows == rest).sum(0) for rest in device.put(self.rests)]
+            parts += [
+                (abs(rows - rest) <= slack).sum(0)
+                for rest, slack in device.put(np.stack([self.rests, self._slack], 1))
+            ]
         summary = HOST.put(xp.stack([device.cast(part, "float64") for part in parts]))
         return *summary[:4], summary[4:]
 
@@ -103,7 +113,9 @@ class RunningStatistics:
 
     @property
     def is_constant(self) -> Flags:
-        return np.array((self.low == self.high) & (self.count[0] > 1))
+        if self.count[0] < 2:
+            return np.zeros(len(self.mean), bool)
+        return self.high <= self.low + _rounding(self.low)
 
     @property
     def rarity(self) -> Doubles:

@@ -66,6 +66,7 @@ class EnvBatch(ABC):
         # The vector env, or the first of the single ones.
         self.env, self.count = found.env, count
         self.device: Device = HOST
+        self.has_own_rewards = found.own_rewards is not None
         self.is_running = np.zeros(count, bool)
         # Of a vector env: whether an env's observation is the first of its episode.
         self.is_fresh = np.zeros(count, bool)

@@ -34,7 +34,8 @@ def is_vector(env: Any) -> bool:
 
 
 def is_env(env: Any) -> bool:
-    return isinstance(env, gymnasium.Env) or (is_vector(env) and hasattr(env, "step"))
+    is_object = hasattr(env, "step") and not isinstance(env, type)
+    return is_object and (isinstance(env, gymnasium.Env) or is_vector(env))
 
 
 def env_count(envs: Sequence[AnyEnv]) -> int:

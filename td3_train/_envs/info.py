@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ from td3_train._arrays import HOST, Flags, device_for, is_tensor
 MOST_NAMES = 200
 # Bookkeeping of vector envs and of RecordEpisodeStatistics.
 _LEFT_OUT = frozenset(
-    {"final_obs", "final_observation", "final_info", "episode", "env_id", "players", "elapsed_step"}
+    {"final_obs", "final_observation", "final_info", "env_id", "players", "elapsed_step"}
+    | {"episode/r", "episode/l", "episode/t"}
 )
+_DEEPEST = 4
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
 
@@ -24,6 +27,15 @@ class Info(NamedTuple):
     values: Doubles
     # The names whose values were truth values.
     flags: frozenset[str]
+    # Those of which a vector env gave one number for all its envs.
+    pooled: frozenset[str] = frozenset()
+
+    def of_each_env(self) -> "Info":
+        """Without the pooled numbers, which say nothing of just some of the envs."""
+        if not self.pooled:
+            return self
+        is_pooled = [name in self.pooled for name in self.names]
+        return self._replace(values=np.where(is_pooled, np.nan, self.values))
 
     def is_outcome(self) -> Flags:
         """By column: whether only the value at an episode's end counts."""
@@ -37,16 +49,18 @@ class Info(NamedTuple):
 def _entries(info: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each name with its value, and the mask that a vector env gives for it."""
     for key, value in info.items() if isinstance(info, Mapping) else ():
-        if not isinstance(key, str) or key in _LEFT_OUT or key.startswith("_"):
+        if not isinstance(key, str) or prefix + key in _LEFT_OUT or key.startswith("_"):
             continue
         if isinstance(value, dict):
-            yield from _entries(value, f"{prefix}{key}/")
-        else:
+            yield from _entries(value, f"{prefix}{key}/") if prefix.count("/") < _DEEPEST else ()
+        elif type(value) is not int or abs(value) < 2**63:
             yield prefix + key, value, info.get(f"_{key}")
 
 
 def _is_array(value: Any) -> bool:
-    return is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+    if is_tensor(value):
+        return not (value.is_complex() or value.is_sparse)
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def _is_flag(value: Any) -> bool:
@@ -78,7 +92,8 @@ def of_single_envs(infos: Sequence[Any]) -> Info | None:
             if type(info) is dict and tuple(info) == plain.names
         ]
         if len(rows) == len(infos):  # as with most envs
-            return Info(plain.names, np.array(rows, float), plain.flags)
+            with suppress(OverflowError, TypeError, ValueError):
+                return Info(plain.names, np.array(rows, float), plain.flags)
     found = [
         {
             name: value
@@ -116,7 +131,7 @@ def _of_batch(info: Any, count: int) -> Info | None:
     values, on_gpu = np.empty((len(names), count)), {}
     for i, name in enumerate(names):
         if (device := device_for(value := found[name][0])) is HOST:
-            values[i] = np.ravel(HOST.put(value) if is_tensor(value) else value)
+            values[i] = np.ravel(HOST.put(value.double()) if is_tensor(value) else value)
         else:
             on_gpu[i], gpu = device.floats(value, name).reshape(-1).expand(count), device
     if on_gpu:
@@ -124,7 +139,9 @@ def _of_batch(info: Any, count: int) -> Info | None:
     for i, name in enumerate(names):
         if _is_array(mask := found[name][1]) and mask.shape == (count,):
             values[i, HOST.put(mask) == 0] = np.nan
-    return Info(names, values.T, frozenset(n for n in names if _is_flag(found[n][0])))
+    flags = frozenset(name for name in names if _is_flag(found[name][0]))
+    pooled = (n for n in names if count > 1 and getattr(found[n][0], "shape", ())[:1] != (count,))
+    return Info(names, values.T, flags, frozenset(pooled))
 
 
 def merged(parts: Sequence[tuple[Any, Info | None]], count: int) -> Info | None:
@@ -137,7 +154,8 @@ def merged(parts: Sequence[tuple[Any, Info | None]], count: int) -> Info | None:
             if name in names:
                 values[rows, names.index(name)] = column
         flags |= part.flags if part else frozenset()
-    return Info(names, values, flags) if names else None
+    pooled = frozenset(name for _, part in parts if part for name in part.pooled)
+    return Info(names, values, flags, pooled) if names else None
 
 
 def of_vector_env(info: Any, ended: Flags) -> Info | None:

@@ -49,33 +49,29 @@ def _checked_names(kind: str, names: Sequence[str], size: int) -> tuple[str, ...
     return tuple(names)
 
 
-def _terms_within(observations: Observations, name: str) -> list[str]:
-    return [term for term in observations.places if f"{term}.".startswith(f"{name}.")]
-
-
 def _chosen_terms(
     observations: Observations, setting: str, names: Sequence[str]
-) -> tuple[str, ...]:
-    """In the space's order. The name of an inner Dict stands for its terms."""
+) -> tuple[str, ...] | None:
+    """In the space's order. The name of an inner Dict stands for its terms, and * for all."""
+    if "*" in names:
+        return tuple(observations.places) or None
     if not observations.terms:
         raise UsageError(
             f"{setting} chooses among a Dict's terms, but the observation is one array"
         )
     for name in names:
-        if not _terms_within(observations, name):
+        if not observations.within(name):
             hint = (
                 did_you_mean(name, observations.places)
                 or f" It has {listing(observations.places)}."
             )
             raise UsageError(f"{setting}: the observation has no term {name!r}.{hint}")
-    chosen = {term for name in names for term in _terms_within(observations, name)}
+    chosen = {term for name in names for term in observations.within(name)}
     return tuple(term for term in observations.places if term in chosen)
 
 
 def _actor_terms(observations: Observations, config: Config) -> tuple[str, ...] | None:
-    usual = (
-        [pair[0]] for pair in _USUAL_SPLITS if all(_terms_within(observations, n) for n in pair)
-    )
+    usual = ([pair[0]] for pair in _USUAL_SPLITS if all(observations.within(n) for n in pair))
     names = config.actor_observations or next(usual, None)
     return _chosen_terms(observations, "actor_observations", names) if names else None
 

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from numpy.typing import DTypeLike, NDArray
 
 from td3_serve._errors import UsageError, listing
+from td3_serve._labels import is_plain
 from td3_serve._observation import Doubles, Flattener, Floats
 from td3_train._arrays import HOST, Device, Rows, device_of
 from td3_train._config.schema import Config
@@ -135,14 +136,15 @@ class Observations:
         """How many envs' observations these are, if they are several."""
         is_nested = self.terms and isinstance(observation, Mapping | tuple)
         name, first = next(leaves(observation), ("", None)) if is_nested else ("", observation)
-        shape: Any = (
-            np.shape(first)
-            if isinstance(first, list) and not self.terms
-            else getattr(first, "shape", ())
-        )
+        is_list = isinstance(first, list) and (is_nested or not self.terms)
+        shape: Any = np.array(first, object).shape if is_list else getattr(first, "shape", ())
         size = dict(self.terms).get(name) if is_nested else self.size
         is_batch = len(shape) and shape[0] > 1 and math.prod(shape[1:]) == size
         return int(shape[0]) if is_batch else None
+
+    def within(self, name: str) -> list[str]:
+        """The term of this name, or those of the inner Dict."""
+        return [term for term in self.places if f"{term}.".startswith(f"{name}.")]
 
     def columns(self, terms: Collection[str]) -> list[int]:
         return [i for term in terms for i in range(self.size)[self.places[term]]]
@@ -172,26 +174,44 @@ class Reader:
         if self._columns is None:
             return self.whole.flatten(observation).copy()
         if isinstance(observation, Mapping):
-            return self.rows(observation, 1, HOST)[0]  # type: ignore[no-any-return]
+            return self.wanted.flatten(self._pruned(observation)).copy()
         return self.whole.flatten(observation)[self._columns]
 
-    def rows(self, observation: Any, count: int, device: Device) -> Rows:
-        def part(values: Any, size: int, what: str) -> Rows:
-            array = device.floats(values, what)
-            shape = tuple(array.shape)
-            if math.prod(shape) != count * size or (count > 1 and shape[0] != count):
-                raise UsageError(f"{what} has the shape {shape} instead of ({count}, {size})")
-            return array.reshape(count, size)
+    def rows(self, batch: Any, count: int, device: Device) -> Rows:
+        """Of several envs, or of one whose arrays are on a GPU."""
 
-        if not (self.whole.terms and isinstance(observation, Mapping | tuple)):
-            flat = part(observation, self.whole.size, "the observation")
-            parts = [flat if self._columns is None else flat[:, self._columns]]
+        def convert(values: Any, what: str) -> Rows:
+            rows = device.floats(values, what)
+            return rows.reshape(1, -1) if count == 1 else rows
+
+        is_nested = self.whole.terms and isinstance(batch, Mapping | tuple)
+        layout = self.wanted if is_nested else self.whole
+        if terms := None if is_plain(batch) else layout.flatten.terms_of(self._pruned(batch)):
+            parts = layout.flatten.columns(terms, convert)
         else:
-            given, terms = dict(leaves(observation)), self.wanted.terms or self.whole.terms
-            if missing := [name for name, _ in terms if name not in given]:
-                raise UsageError(f"the observation lacks {listing(missing)}")
-            parts = [part(given[name], size, f"observation {name!r}") for name, size in terms]
-        return device.xp.concatenate(parts, axis=1)
+            parts = [convert(batch, "the observation")]
+        shape = tuple(parts[0].shape)
+        if shape[:1] != (count,) or (not terms and math.prod(shape) != count * layout.size):
+            raise UsageError(
+                f"the observation has the shape {shape} instead of ({count}, {layout.size})"
+            )
+        rows = device.xp.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+        return rows if is_nested or self._columns is None else rows[:, self._columns]
+
+    def _pruned(self, observation: Any, name: str = "") -> Any:
+        """Without the terms that are not wanted."""
+        if not self.whole.terms or name in self.whole.places:
+            return observation
+        if type(observation) is tuple:
+            observation = dict(enumerate(observation))
+        if not isinstance(observation, Mapping):
+            return observation
+        names = {str(key): f"{name}.{key}" if name else str(key) for key in observation}
+        return {
+            key: self._pruned(part, names[key])
+            for key, part in zip(names, observation.values(), strict=True)
+            if self.wanted.within(names[key]) or not self.whole.within(names[key])
+        }
 
 
 @dataclass(frozen=True)
@@ -222,6 +242,7 @@ class Actions:
         return len(self.low)
 
     @cached_property
+    @np.errstate(invalid="ignore")  # an env's own bounds may be infinite
     def middle(self) -> Doubles:
         return np.add(self.high, self.low) / 2
 

@@ -128,7 +128,7 @@ class _Stripper:
             return env
 
         was_taken_off = self.kept is not None and name not in self.kept
-        was_kept = self.kept is not None and name in self.kept
+        was_kept = "NormalizeObservation" in (self.kept or ())
         if "obs" not in blocked and not was_kept and (limit := _clip_of_normalized(env)):
             found.clip = limit
             return self.strip(env.env, blocked)

@@ -74,6 +74,7 @@ class Episodes:
         self._max_steps, self._assigned, self._capped = max_steps, 0, 0
         # The episode that each env is running.
         self._running: dict[int, int] = {}
+        self._cut: list[int] = []
         self._info = InfoMeans()
 
     @property
@@ -103,10 +104,16 @@ class Episodes:
         self._lengths[episodes] += 1
         ended = steps.ended
         is_over = ended | (self._lengths[episodes] == self._max_steps)
-        self._info.add(steps.info, is_over)
-        self._capped += int(np.count_nonzero(is_over != ended))
+        self._info.add(steps.info and steps.info.of_each_env(), is_over)
+        self._cut += (cut := steps.envs[is_over != ended].tolist())
+        self._capped += len(cut)
         for env in steps.envs[is_over].tolist():
             del self._running[env]
+
+    def take_cut(self) -> Indices:
+        """The envs whose episodes have reached the cap since the last call."""
+        cut, self._cut = self._cut, []
+        return np.array(cut, np.intp)
 
     def _expect_finite(self, what: str, envs: Indices, rows: Rows) -> None:
         if place := first_non_finite(rows):

@@ -1,9 +1,12 @@
 """Chooses the best checkpoint, among evaluations that can be compared."""
 
 import math
+import re
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_train._actor.trained import TrainedActor
@@ -13,24 +16,19 @@ from td3_train._run.checkpoint import read_state, write_checkpoint
 
 # What an evaluation's score depends on, beside the actor.
 _TERMS = ("eval_episodes", "eval_max_steps", "best_by")
-
-
-def _score(best_by: str, result: Evaluation) -> float:
-    """Higher is better."""
-    name = best_by.removeprefix("-").removeprefix("eval_").removeprefix("info/")
-    values = result.info | {"return": result.mean_return}
-    if name not in values:
-        hint = did_you_mean(name, values) or f" It can be {listing(values)}."
-        raise UsageError(f"best_by: the evaluation's info has no number {name!r}.{hint}")
-    return -values[name] if best_by.startswith("-") else values[name]
+_LOWEST = -sys.float_info.max  # JSON has no infinity
 
 
 class Best:
     """An untrained actor is the best only until a trained one has been evaluated."""
 
-    def __init__(self, path: Path, config: Config) -> None:
+    def __init__(
+        self, path: Path, config: Config, has_own_rewards: bool, has_eval_env: bool
+    ) -> None:
         self._path, self._config = path, config
-        self._terms = {name: getattr(config, name) for name in _TERMS}
+        self._terms: dict[str, Any] = {name: getattr(config, name) for name in _TERMS}
+        self._terms |= {"beneath_normalize_reward": has_own_rewards, "eval_env": has_eval_env}
+        self._has_warned = False
         # Whether it is trained, its score and its return.
         self._rank = False, -math.inf, -math.inf
         self._its_terms = self._terms
@@ -44,20 +42,40 @@ class Best:
         trained, state = TrainedActor.load(self._path), read_state(self._path)
         self.mean_return = earned = state["eval_return"]
         self._rank = trained.is_trained, state.get("score", earned), earned
-        self._its_terms = state.get("terms") or {
-            name: getattr(trained.config, name) for name in _TERMS
+        self._its_terms = dict.fromkeys(self._terms, False) | state.get("terms", {})
+        self._its_terms |= {
+            name: getattr(trained.config, name) for name in _TERMS if "terms" not in state
         }
-        if self._its_terms != self._terms and self._config.eval_episodes:
+        # Nothing shows whether an eval_env is the one of last time.
+        may_differ = self._its_terms != self._terms or self._terms["eval_env"]
+        if may_differ and self._config.eval_episodes:
             if self._is_comparable(result := evaluate(trained)):
                 self._keep(trained, result)
             else:
+                cap = self._its_terms["eval_max_steps"]
                 warnings.warn(
-                    "the best checkpoint was evaluated over up to "
-                    f"{self._its_terms['eval_max_steps']} "
-                    "steps, so returns that eval_max_steps cuts shorter do not compete with it. To "
-                    f"choose anew, move {self._path} away",
+                    f"the best checkpoint was evaluated over up to {cap} steps, so returns that "
+                    "are "
+                    f"cut shorter do not compete with it. To choose anew, move {self._path} away",
                     stacklevel=2,
                 )
+
+    def _score(self, result: Evaluation) -> float:
+        """Higher is better. An evaluation that lacks the number is behind all that have it."""
+        best_by, values = self._config.best_by, result.info | {"return": result.mean_return}
+        name = best_by.removeprefix("-")
+        name = name if name in values else re.sub("^eval_(?=return$)|^(eval_)?info/", "", name)
+        if name in values:
+            return -values[name] if best_by.startswith("-") else values[name]
+        if self._rank[1] <= _LOWEST and not self._has_warned:
+            lack = f"best_by: the evaluation's info has no number {name!r}"
+            if hint := did_you_mean(name, values):
+                raise UsageError(f"{lack}.{hint}")
+            self._has_warned = True
+            warnings.warn(
+                f"{lack}, only {listing(values)}. Until it has, the return decides", stacklevel=2
+            )
+        return _LOWEST
 
     def _is_comparable(self, result: Evaluation) -> bool:
         is_shorter = self._config.eval_max_steps < self._its_terms["eval_max_steps"]
@@ -67,14 +85,14 @@ class Best:
         """Whether it is the best now."""
         if not trained.is_trained:
             self.untrained_return = result.mean_return
-        rank = trained.is_trained, _score(self._config.best_by, result), result.mean_return
+        rank = trained.is_trained, self._score(result), result.mean_return
         is_best = self._its_terms == self._terms and rank >= self._rank
         if is_best:
             self._keep(trained, result)
         return is_best
 
     def _keep(self, trained: TrainedActor, result: Evaluation) -> None:
-        score, self.mean_return = _score(self._config.best_by, result), result.mean_return
+        score, self.mean_return = self._score(result), result.mean_return
         self._rank, self._its_terms = (trained.is_trained, score, result.mean_return), self._terms
         state = {"eval_return": result.mean_return, "score": score, "terms": self._terms}
         write_checkpoint(self._path, trained.description() | state, trained.arrays)
@@ -86,6 +104,5 @@ class Best:
             return None
         return (
             f"the untrained actor scored {self.untrained_return:.1f}, more than the best trained "
-            "one's "
-            f"{earned:.1f}. Train for longer, or see whether the reward pays for doing nothing"
+            f"one's {earned:.1f}. Train on, or see whether the reward pays for doing nothing"
         )

@@ -67,6 +67,7 @@ class Loop:
         state: AgentState,
         source: "Collector | WorkerPool",
         judges: EnvBatch | None,
+        best: Best,
         folder: Path,
         reporter: Reporter,
     ) -> None:
@@ -78,9 +79,11 @@ class Loop:
         self._totals = EpisodeTotals(source.count)
         if not isinstance(source, Collector):
             source.on_gap = self._end_episodes
-        self.best = Best(folder / run_folder.BEST, state.config)
+        self.best = best
         self._interrupts = Interrupts()
-        self._evaluated_at, self._saved_at = 0, state.steps
+        # The steps at which the last evaluation ended, and at which its actor was taken.
+        self._evaluated_at = self._newest_actor = 0
+        self._saved_at = state.steps
         self._guests_actor: TrainedActor | None = None
         self._unreported: Evaluation | None = None
         self._warned_of_cap = False
@@ -89,7 +92,7 @@ class Loop:
         if "collector" in checkpoint.state:  # not in a file of Agent.save
             self._source.restore(checkpoint)
             self._totals.restore(checkpoint.state["episodes"])
-            self._evaluated_at = checkpoint.state["evaluated_at"]
+            self._evaluated_at = self._newest_actor = checkpoint.state["evaluated_at"]
 
     def resume(self) -> None:
         """After `restore`. This steps the envs."""
@@ -127,7 +130,7 @@ class Loop:
                     self._raise_if_interrupted()
                     if self._is_due(self._saved_at, config.checkpoint_every):
                         self.save()
-                if config.eval_episodes and self._evaluated_at < state.steps:
+                if config.eval_episodes and self._newest_actor < state.steps:
                     self._evaluate()
             if self._metrics.written_at < state.steps:
                 self._log()
@@ -202,7 +205,8 @@ class Loop:
         self.save()
         steps = self._state.steps
         if isinstance(error, Td3Error):
-            return type(error)(f"{error}. The run is saved at step {steps}")
+            stop = "" if str(error).endswith((".", "?")) else "."
+            return type(error)(f"{error}{stop} The run is saved at step {steps}")
         cause = f"step {steps + 1}: the env raised {describe_failure(error)}"
         return TrainingError(f"{cause}. The run is saved at step {steps}")
 
@@ -221,10 +225,16 @@ class Loop:
             self._guests_actor = trained = self._state.trained()
             episodes = Episodes(self._config.eval_episodes, self._config.eval_max_steps)
             host.guest = episodes, ActorController(trained.actor, host.count)
-        if not (host.guest and self._guests_actor) or host.guest[0].left or len(host.guest[0].envs):
+        if not (host.guest and self._guests_actor):
             return None
-        result, host.guest = host.guest[0].result(), None
-        return self._note(self._guests_actor, result)
+        episodes, controller = host.guest
+        if len(cut := episodes.take_cut()):  # training has the rest of these, with their past
+            self._state.take_over(cut, controller.history)
+            self._totals.leave_out(cut)
+        if episodes.left or len(episodes.envs):
+            return None
+        host.guest = None
+        return self._note(self._guests_actor, episodes.result())
 
     def _evaluate(self) -> Evaluation:
         trained = self._state.trained()
@@ -257,7 +267,7 @@ class Loop:
             is_best = self.best.offer(trained, result)
         except UsageError as error:
             raise self._failure(error) from None
-        self._evaluated_at = steps
+        self._evaluated_at, self._newest_actor = steps, trained.steps
         self._metrics.add_evaluation(result)
         self._log()
         remark = " (untrained)" if not trained.is_trained else " (best)" if is_best else ""

@@ -32,22 +32,21 @@ EVENTS = "tensorboard/events.out.tfevents.td3"
 Row = dict[str, float]
 
 
-def _own_name(heading: str) -> str | None:
-    """None for a column that the user has added."""
-    if (name := heading.strip()).startswith(_INFO_PREFIXES):
-        return name
-    return name.lower() if name.lower() in COLUMNS else None
+def _own_names(header: Sequence[str]) -> list[str | None]:
+    """None for a column that the user has added. Its name may be one of ours in another case."""
+    names = [heading.strip() for heading in header]
+    names = [name.lower() if name.lower() in set(COLUMNS) - set(names) else name for name in names]
+    return [name if name in COLUMNS or name.startswith(_INFO_PREFIXES) else None for name in names]
 
 
 def _read(path: Path) -> tuple[list[str], list[tuple[Row, list[str]]]]:
     """The header, and each row's metrics and cells. A row that a crash cut short is left out."""
-    with path.open("rb") as raw, as_text(raw) as file:
-        lines = [
-            line for line in file.read().rstrip("\0").splitlines(True) if line.strip(",;\t \r\n")
-        ]
-    delimiter = delimiter_of(lines[0].replace('"', "") if lines else "")
-    header, *records = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)) or [[]]
-    names = list(map(_own_name, header))
+    with path.open("rb") as raw, as_text(raw, "surrogateescape") as file:
+        text = file.read().rstrip("\0")
+    delimiter = delimiter_of(text.lstrip(",;\t \n").partition("\n")[0].replace('"', ""))
+    table = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    header, *records = [cells for cells in table if "".join(cells).strip(",;\t ")] or [[]]
+    names = _own_names(header)
     if "step" not in names:
         raise UsageError(f"{path} has no column 'step' in its first line")
     if records and any(names[len(records[-1]) :]):
@@ -75,19 +74,19 @@ def read_metrics(folder: Path) -> list[Row]:
     return [row for row, _ in _read(folder / METRICS)[1]]
 
 
-def _cells(header: Sequence[str], row: Row, users: Sequence[str] = ()) -> list[str]:
-    def cell(place: int, heading: str) -> str:
-        if (name := _own_name(heading)) is None:
+def _cells(names: Sequence[str | None], row: Row, users: Sequence[str] = ()) -> list[str]:
+    def cell(place: int, name: str | None) -> str:
+        if name is None:
             return "".join(users[place : place + 1])
         value = row.get(name)
         return "" if value is None else f"{value:.0f}" if value % 1 == 0 else f"{value:.13g}"
 
-    return [cell(*each) for each in enumerate(header)]
+    return [cell(*each) for each in enumerate(names)]
 
 
 def _as_csv(records: Iterable[Sequence[str]]) -> bytes:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(records)
-    return text.getvalue().encode(errors="replace")
+    return text.getvalue().encode(errors="surrogateescape")
 
 
 def _events(rows: list[Row], first: bool) -> bytes:
@@ -129,11 +128,12 @@ class Metrics:
     def _rewrite(self, step: int, needed: Iterable[str]) -> list[Row]:
         """With these columns too. The user's own stay."""
         header, rows = _read(self._csv) if self._csv.exists() else ([], [])
-        header = [_own_name(heading) or heading for heading in header]
-        self._header = header + [name for name in needed if name not in header]
+        header = [name or own for name, own in zip(_own_names(header), header, strict=True)]
+        header += [name for name in needed if name not in header]
+        self._names = _own_names(header)
         rows = [(row, cells) for row, cells in rows if row["step"] <= step]
         write_atomically(
-            self._csv, _as_csv([self._header, *(_cells(self._header, *each) for each in rows)])
+            self._csv, _as_csv([header, *(_cells(self._names, *each) for each in rows)])
         )
         return [row for row, _ in rows]
 
@@ -183,12 +183,12 @@ class Metrics:
         row |= _named("info/", self._info.means()) | self._evaluation
         self._pending.clear()
         self._info, self._evaluation, self._since = InfoMeans(), {}, (step, now)
-        room = max(len(COLUMNS) + 2 * MOST_NAMES - len(self._header), 0)
-        if new := [name for name in row if name not in self._header][:room]:
+        room = max(len(COLUMNS) + 2 * MOST_NAMES - len(self._names), 0)
+        if new := [name for name in row if name not in self._names][:room]:
             self._rewrite(step, new)
-        row = {name: value for name, value in row.items() if name in self._header}
+        row = {name: value for name, value in row.items() if name in self._names}
         for path, data in (
-            (self._csv, _as_csv([_cells(self._header, row)])),
+            (self._csv, _as_csv([_cells(self._names, row)])),
             (self._events, _events([row], first=False)),
         ):
             try:

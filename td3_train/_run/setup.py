@@ -31,6 +31,7 @@ from td3_train._envs.make import EnvMaker, batch_for, batch_of, short_name
 from td3_train._envs.wrappers import Unwrapping, unwrap
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
+from td3_train._run.best import Best
 from td3_train._run.checkpoint import open_checkpoint, read_header
 from td3_train._run.loop import Loop
 from td3_train._run.metrics import read_metrics
@@ -171,11 +172,10 @@ class Setup:
     def _read(self, files: Sequence[Path], state: AgentState) -> None:
         """A file that was read before may be gone by now: the checkpoint has its rows."""
         for file in files:
-            is_known = any(each.get("name", file.name) == file.name for each in state.datasets)
-            log = (
-                None if is_known and not file.exists() else load_transitions(file, state.interface)
+            is_gone = not file.exists() and any(
+                each.get("name") == file.name for each in state.datasets
             )
-            if log is None or state.has_logged(log):
+            if is_gone or state.has_logged(log := load_transitions(file, state.interface)):
                 self.reporter.say(f"The transitions of {file} have been read already")
             else:
                 state.add_logged(log, file.name)
@@ -222,15 +222,21 @@ class Setup:
         return None if share_a_robot(made[0], envs.env) else batch_for(state.interface, made)
 
     def _loop(self, state: AgentState, envs: EnvBatch, name: str | None) -> Loop:
-        config = state.config
+        config, has_eval_env = state.config, self.eval_env is not None
+        best = Best(self.folder / run_folder.BEST, config, envs.has_own_rewards, has_eval_env)
         if config.workers:
             return Loop(
-                state, self._workers(state, name, envs.count), None, self.folder, self.reporter
+                state,
+                self._workers(state, name, envs.count),
+                None,
+                best,
+                self.folder,
+                self.reporter,
             )
         if self.address:
             raise UsageError("--address is where the workers run. Give their number in --workers")
         collector = Collector(envs, state.act, config.seed, config.replay_episode)
-        return Loop(state, collector, self._judges(state, envs), self.folder, self.reporter)
+        return Loop(state, collector, self._judges(state, envs), best, self.folder, self.reporter)
 
     def _workers(self, state: AgentState, name: str | None, envs: int) -> "WorkerPool":
         if name is None or self.own_env is not None or self.eval_env is not None:

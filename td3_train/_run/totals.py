@@ -11,6 +11,7 @@ from td3_train._envs.batch import Steps
 class EpisodeTotals:
     def __init__(self, envs: int) -> None:
         self._returns, self._lengths = np.zeros(envs), np.zeros(envs, np.intp)
+        self._is_whole = np.ones(envs, bool)
         self.ended = 0
 
     def add(self, steps: Steps) -> dict[int, tuple[float, int]]:
@@ -20,14 +21,19 @@ class EpisodeTotals:
         self._lengths[envs] += 1
         if not np.count_nonzero(ended := steps.ended):
             return {}
-        rows, envs = np.flatnonzero(ended), steps.envs[ended]
+        rows = np.flatnonzero(ended & self._is_whole[steps.envs])
+        envs = steps.envs[rows]
         totals = zip(self._returns[envs].tolist(), self._lengths[envs].tolist(), strict=True)
         self.ended += len(rows)
-        self.forget(envs)
+        self.forget(steps.envs[ended])
         return dict(zip(rows.tolist(), totals, strict=True))
 
     def forget(self, envs: Indices) -> None:
-        self._returns[envs] = self._lengths[envs] = 0
+        self._returns[envs], self._lengths[envs], self._is_whole[envs] = 0, 0, True
+
+    def leave_out(self, envs: Indices) -> None:
+        """Their present episodes, of which training has only a part."""
+        self._is_whole[envs] = False
 
     @property
     def running(self) -> list[int]:

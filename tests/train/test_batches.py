@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from agents import SMALL_FLAGS, TOY_ENVS, buffer_of, small_agent, stored
 from graphs import normal
 from gymnasium.spaces import Box
@@ -201,3 +202,28 @@ def test_logged_episodes_are_stored_as_if_they_had_been_observed():
     for i in range(40):
         observed.observe(**{name: column[i] for name, column in log.items()}, truncated=i == 39)
     assert rows(logged) == rows(observed)
+
+
+@pytest.mark.filterwarnings("ignore:.*cut at the cap")
+def test_training_has_the_right_past_for_the_rest_of_an_episode_that_evaluation_capped(short_run):
+    env = SyncVectorEnv([lambda: Clock(9)] * 3, autoreset_mode="SameStep")
+    run = short_run(env, steps=200, eval_every=30, eval_max_steps=4, history=2)
+    assert {tuple(obs) for obs in stored(run.agent, "obs")[0]} == {
+        (max(t - 1, 0), t) for t in range(9)
+    }
+    lengths = run.metrics["episode_length"]
+    assert (set(lengths[lengths > 0]), np.nansum(run.metrics["eval_capped"]) > 2) == ({9}, True)
+
+
+def test_the_last_actor_is_evaluated_though_an_earlier_ones_episode_ends_with_the_run(short_run):
+    env = SyncVectorEnv([lambda: Clock(10)] * 2, autoreset_mode="SameStep")
+    run = short_run(env, steps=30, eval_every=20, warmup_steps=0)
+    assert Policy(export(run, run.path / "p.onnx")).contract.source["steps"] == "30"
+
+
+def test_one_envs_index_may_be_any_name():
+    agent = small_agent(n_step=2, gamma=0.5)
+    for time in range(2):
+        for index, start in (("left", 0), (torch.tensor(1), 10)):
+            agent.observe([start + time], [0], 1, [start + time + 1], False, None, env_index=index)
+    assert rows(agent) == {(0, 1.5, 2, 0.25), (10, 1.5, 12, 0.25)}

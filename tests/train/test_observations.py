@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import pandas
 import pytest
 import torch
 from agents import small_agent, stored
@@ -181,3 +182,31 @@ def test_the_statistics_follow_the_batches_that_update_is_given():
         )
     actions = agent.act(torch.tensor([[999.0], [1001]]), explore=False)
     assert actions.ravel().tolist() == pytest.approx([-0.38, 0.38], abs=0.15)
+
+
+@pytest.mark.parametrize("jitter", [[0, 1e-17], [1, np.nextafter(np.float32(1), 2)]])
+def test_an_element_that_only_rounding_changes_counts_as_constant(jitter):
+    agent = small_agent(normalize_observations=True)
+    for step in range(50):
+        agent.observe([jitter[step % 2]], [0], 0, [jitter[0]], False, False)
+    assert agent.act([jitter[0] + 0.001], explore=False) == agent.act(jitter[:1], explore=False)
+
+
+def test_a_star_gives_the_actor_everything():
+    agent = small_agent(terms(state=2, privileged_state=3), actor_observations="*")
+    assert state_of(agent).interface.actor_observations.size == 5
+
+
+def test_labels_bind_by_name_in_a_batch_and_beside_privileged_terms():
+    agent, rows = small_agent(Box(-9, 9, (3,)), observation_names=["x", "y", "z"]), normal(2, 3)
+    frame = pandas.DataFrame(rows, columns=["x", "y", "z"])[["z", "x", "y"]]
+    for given in (frame, [row for _, row in frame.iterrows()]):
+        np.testing.assert_array_equal(
+            agent.act(given, explore=False), agent.act(rows, explore=False)
+        )
+    agent = small_agent(
+        terms(state=2, privileged_state=1), observation_names=["state.x", "state.y"]
+    )
+    labelled = {"state": pandas.Series({"y": 2.0, "x": 1.0}), "privileged_state": [0]}
+    batch = {"state": [[1, 2], [0, 0]], "privileged_state": [[0], [0]]}
+    assert agent.act(labelled, explore=False) == pytest.approx(agent.act(batch, explore=False)[0])

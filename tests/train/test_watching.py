@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import pytest
+import torch
 from agents import TOY_ENVS
 from gymnasium.vector import SyncVectorEnv
 from simulator_forms import IsaacLab, ManiSkill
@@ -54,14 +55,31 @@ def test_the_numbers_in_info_reach_the_callback_the_metrics_and_evaluation(short
     assert [each.value for each in events.Scalars("info/time")] == [2.5, 2.5]
 
 
-@pytest.mark.parametrize(
-    ("make", "name", "mean"),
-    [(IsaacLab, "log/Episode_Reward/alive", 0.25), (ManiSkill, "success", 1 / 3)],
-)
-def test_a_simulators_tensors_in_info_count_too(short_run, make, name, mean):
-    assert short_run(make(), eval_episodes=3).metrics[f"eval_info/{name}"][-1] == pytest.approx(
-        mean
-    )
+def test_a_simulators_tensors_in_info_count_too(short_run):
+    assert short_run(ManiSkill(), eval_episodes=3).metrics["eval_info/success"][
+        -1
+    ] == pytest.approx(1 / 3)
+
+
+def test_a_number_for_all_envs_together_is_not_taken_for_the_evaluations(short_run):
+    metrics = short_run(IsaacLab()).metrics
+    assert [name for name in metrics if "info/" in name] == ["info/log/Episode_Reward/alive"]
+    assert metrics["info/log/Episode_Reward/alive"][-1] == 0.25
+
+
+@pytest.mark.parametrize("kind", [Clock, ManiSkill])
+def test_what_is_no_plain_number_in_info_does_not_stop_a_run(short_run, kind):
+    odd = {"huge": 10**400, "wave": torch.ones(1, dtype=torch.cfloat), "episode": {"r": 1}}
+    odd |= {"half": torch.ones(3 if kind is ManiSkill else 1, dtype=torch.bfloat16)}
+    odd["episode"] |= {"self": odd["episode"], "success_once": 1.0}
+
+    class Odd(kind):
+        def step(self, action):
+            return *super().step(action)[:4], odd
+
+    names = set(short_run(Odd()).metrics)
+    assert {"info/half", "info/episode/success_once"} <= names
+    assert not {"info/huge", "info/wave", "info/episode/r"} & names
 
 
 def test_a_notebook_has_the_metrics_a_plot_and_an_evaluation(short_run, tmp_path):
@@ -88,7 +106,7 @@ class Scripted(Clock):
     def step(self, action):
         observation, _, *ends, _ = super().step(action)
         reward, error = next(self.script)
-        return observation, reward, *ends, {"error": error}
+        return observation, reward, *ends, {} if error is None else {"error": error}
 
 
 def best_step(run):
@@ -118,6 +136,19 @@ def test_best_by_a_number_that_the_env_lacks_stops_the_run_saved(short_run):
         ValueError, match=r"no number 'eror'.*Did you mean 'error'.*saved at step 20"
     ):
         short_run(Clock(), eval_env=Scripted([1]), best_by="eror", **THREE)
+
+
+def test_an_evaluation_that_lacks_the_number_is_behind_those_that_have_it(short_run):
+    with pytest.warns(UserWarning, match="Until it has, the return decides"):
+        run = short_run(
+            Clock(), eval_env=Scripted([9, 1, 9], [None, 5, None]), best_by="-error", **THREE
+        )
+    assert best_step(run) == 40
+
+
+def test_with_an_eval_env_the_best_is_evaluated_again_at_a_resume(short_run):
+    short_run(Clock(), eval_env=Scripted([-900]))
+    assert best_step(short_run(Clock(), eval_env=Scripted([-3, -4]), resume=True, steps=80)) == 60
 
 
 def test_an_untrained_actor_that_scores_best_is_named_and_not_exported(short_run):
@@ -174,3 +205,13 @@ def test_the_users_column_and_comments_survive_a_resume(short_run):
         "steps = 60 ", "steps = 80 "
     )
     assert train(out=run.path, resume=True).agent.config.period == 0.5
+
+
+def test_notes_in_a_windows_code_page_survive_a_resume(short_run):
+    run, note = short_run(Clock()), "Größe".encode("cp1252")
+    metrics, config = run.path / "metrics.csv", run.path / "config.toml"
+    header, row = metrics.read_bytes().splitlines()
+    metrics.write_bytes(before := header + b",Time\n" + row + b',"' + note + b'\n\nnoon"\n')
+    config.write_bytes(b"# " + note + b"\n" + config.read_bytes())
+    short_run(Clock(), resume=True, steps=70)
+    assert (metrics.read_bytes().startswith(before), note in config.read_bytes()) == (True, True)

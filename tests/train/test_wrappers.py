@@ -93,3 +93,28 @@ def test_returns_are_the_envs_own_while_learning_has_the_normalised_rewards(shor
         returns = run.metrics[name][~np.isnan(run.metrics[name])]
         assert (len(returns) > 1, returns) == (True, pytest.approx(5))
     assert 1 not in stored(run.agent, "return")[0]
+
+
+@pytest.mark.filterwarnings("ignore:wrappers may change")
+def test_a_resumed_run_has_the_same_wrappers_though_two_share_a_name(short_run):
+    def make():
+        doubled = wrappers.TransformObservation(
+            Follow(), lambda obs: 2 * obs, Box(180, 220, (1,), float)
+        )
+        return wrappers.TransformObservation(
+            wrappers.NormalizeObservation(doubled), lambda obs: obs.clip(-9, 9), None
+        )
+
+    short_run(make)
+    assert np.min(stored(short_run(make, resume=True, steps=80).agent, "obs")) > 180
+
+
+def test_a_wrappers_class_may_be_the_function_that_makes_the_env(short_run):
+    class Generous(gymnasium.RewardWrapper):
+        def __init__(self):
+            super().__init__(Clock())
+
+        def reward(self, reward):
+            return 3 * reward
+
+    assert short_run(Generous).best_return == 6
