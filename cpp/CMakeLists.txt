@@ -88,6 +88,7 @@ add_library(td3
   src/runtime/packing.cpp
   src/runtime/policy.cpp
   src/runtime/policy_file.cpp
+  src/runtime/probe.cpp
   src/runtime/screen.cpp)
 add_library(td3::td3 ALIAS td3)
 target_compile_features(td3 PUBLIC cxx_std_17)

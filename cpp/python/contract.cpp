@@ -102,6 +102,8 @@ void bind_contract(py::module_& module) {
       .def_property_readonly("observation_kinds", term_kinds)
       .def_property_readonly("action_kinds", action_kinds)
       .def_property_readonly("is_legged", &Contract::is_legged)
+      .def_property_readonly("_memory_kind",
+                             [](const Contract& c) { return to_string(c.memory_kind); })
       .def_property_readonly("observation_limit_low", array_of(&Contract::observation_limit_low))
       .def_property_readonly("observation_limit_high", array_of(&Contract::observation_limit_high))
       .def_property_readonly("max_tilt", by_term(&Term::max_tilt))

@@ -108,6 +108,18 @@ Status answer(Evaluator& evaluator, const Floats& request, Floats& reply) {
                        reply.mutable_data(), reply.mutable_data() + policy.action_size());
 }
 
+/// With `probe`, the native plan finds the kind of its memory, as loading would.
+Contract contract_of(const PolicyFile& file, std::size_t action_size, bool probe) {
+  Contract contract = file.contract(action_size);
+  if (!probe || contract.state_size == 0) return contract;
+  try {
+    contract.memory_kind = file.load_native({}).contract().memory_kind;
+  } catch (const Unsupported&) {
+    // The default suits any memory.
+  }
+  return contract;
+}
+
 }  // namespace
 
 bool is_in_python(const Policy& policy) {
@@ -171,7 +183,7 @@ void bind_policy(py::module_& module) {
         return PolicyFile(bytes);
       }))
       .def_property_readonly("signature", &PolicyFile::signature)
-      .def("contract", &PolicyFile::contract)
+      .def("contract", contract_of, py::arg("action_size"), py::arg("probe") = true)
       .def("plan", [](const PolicyFile& file) { return plan_as_dict(file.make_plan()); })
       .def("load_native", [](const PolicyFile& file, std::string instruction_set,
                              std::optional<double> float16_tolerance) {

@@ -210,7 +210,7 @@ class Session:
 
 def load(file: _core.PolicyFile, model: bytes, gpu: int | None = None) -> Loaded:
     session = Session(file.signature, model, gpu)
-    contract = file.contract(session.action_size)
+    contract = file.contract(session.action_size, probe=False)
     batched = file.signature.batched and session.takes_batches(contract)
     if gpu is None:
         core = _core.Policy(contract, session.bind)

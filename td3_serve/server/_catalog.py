@@ -40,6 +40,8 @@ class Version:
         del self.replaced[:-_REMEMBERED]
         # As clients get it.
         self.metadata = self.contract.metadata
+        if self.contract.state_size:  # a client cannot try the policy itself
+            self.metadata["td3.server.memory_kind"] = self.contract._memory_kind
         if before:
             self.metadata[REPLACES] = " ".join(self.replaced)
         self.checksum = checksum_of(self.contract)

@@ -40,9 +40,14 @@ enum class ActionKind : std::uint8_t {
   gripper
 };
 
+/// What a wild sample does to a policy's memory. A `history` drops it after a fixed time. With
+/// `feedback` it fades or stays, as in a filter or an integrator. In an `unstable` one it grows.
+enum class MemoryKind : std::uint8_t { history, feedback, unstable };
+
 /// The enumerator's name, in static storage.
 const char* to_string(TermKind kind) noexcept;
 const char* to_string(ActionKind kind) noexcept;
+const char* to_string(MemoryKind kind) noexcept;
 
 /// A named run of observation elements, such as one key of a Dict observation.
 struct Term {
@@ -100,6 +105,9 @@ struct Contract {
 
   /// The `td3.*` entries that all of the above was read from.
   Metadata metadata;
+
+  /// No file states it: the policy is tried when it loads.
+  MemoryKind memory_kind = MemoryKind::feedback;
 };
 
 }  // namespace td3

@@ -139,6 +139,7 @@ constexpr const char* term_kinds[] = {"unknown",          "joint_position",  "jo
                                       "velocity_command"};
 constexpr const char* action_kinds[] = {"unknown",      "joint_position", "joint_velocity",
                                         "joint_torque", "delta",          "gripper"};
+constexpr const char* memory_kinds[] = {"history", "feedback", "unstable"};
 
 template <class Kind, std::size_t count>
 std::vector<Kind> read_kinds(const Entries& entries, const char* key, std::size_t size,
@@ -315,6 +316,11 @@ Contract read_contract(const Metadata& metadata) {
     contract.period = json::number(text);
     if (*contract.period <= 0) throw Error("it must be positive");
   });
+  // A client cannot try the policy, so its server says what it found.
+  if (const auto found = contract.metadata.extract("td3.server.memory_kind")) {
+    const auto kind = std::find(memory_kinds, std::end(memory_kinds), found.mapped());
+    if (kind != std::end(memory_kinds)) contract.memory_kind = MemoryKind(kind - memory_kinds);
+  }
   if (contract.sealed) read_check_vectors(entries, contract);
   return contract;
 }
@@ -345,6 +351,7 @@ namespace td3 {
 
 const char* to_string(TermKind kind) noexcept { return detail::term_kinds[std::size_t(kind)]; }
 const char* to_string(ActionKind kind) noexcept { return detail::action_kinds[std::size_t(kind)]; }
+const char* to_string(MemoryKind kind) noexcept { return detail::memory_kinds[std::size_t(kind)]; }
 
 bool Contract::is_legged() const noexcept {
   const auto count = [&](ActionKind kind) {

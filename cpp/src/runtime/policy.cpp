@@ -7,6 +7,7 @@
 #include "runtime/backend.hpp"
 #include "runtime/float_mode.hpp"
 #include "runtime/policy_file.hpp"
+#include "runtime/probe.hpp"
 #include "text.hpp"
 
 namespace td3 {
@@ -55,13 +56,14 @@ double run_check_vectors(const Contract& contract, Engine& engine,
 
 Policy::Policy(Contract contract, std::shared_ptr<const Backend> backend,
                std::optional<double> tolerance)
-    : contract_(std::make_shared<const Contract>(std::move(contract))),
-      backend_(std::move(backend)),
-      is_real_time_(backend_->is_real_time()),
-      check_error_(NAN) {
+    : backend_(std::move(backend)), is_real_time_(backend_->is_real_time()), check_error_(NAN) {
   const FloatMode mode(is_real_time_);
-  if (backend_->is_remote()) return;
-  check_error_ = run_check_vectors(*contract_, *backend_->make_engine(), tolerance);
+  if (!backend_->is_remote()) {
+    const std::unique_ptr<Engine> engine = backend_->make_engine();
+    check_error_ = run_check_vectors(contract, *engine, tolerance);
+    contract.memory_kind = probe_memory(contract, *engine);
+  }
+  contract_ = std::make_shared<const Contract>(std::move(contract));
 }
 
 Policy detail::make_policy(Contract contract, std::shared_ptr<const Backend> backend,
