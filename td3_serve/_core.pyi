@@ -105,6 +105,8 @@ class Contract:
     @property
     def is_legged(self) -> bool: ...
     @property
+    def _memory_kind(self) -> str: ...
+    @property
     def observation_limit_low(self) -> _Floats: ...
     @property
     def observation_limit_high(self) -> _Floats: ...
@@ -138,7 +140,10 @@ class JointSignal:
 class RunawayRule:
     centre: list[float]
     spread: list[float]
+    range_low: list[float]
+    range_high: list[float]
     reach: list[float]
+    is_unstable: bool
 
 @final
 class Rules:
@@ -146,6 +151,7 @@ class Rules:
     safe_extras: list[float]
     safe_calls: list[int]
     rise_calls: int
+    pose_elements: list[int]
     limit_low: list[float]
     limit_high: list[float]
     target_low: list[float]
@@ -155,6 +161,8 @@ class Rules:
     joints: list[JointSignal]
     runaway: RunawayRule | None
 
+def is_stiffness(name: str, /) -> bool: ...
+def is_damping(name: str, /) -> bool: ...
 def window_calls(contract: Contract, /) -> int: ...
 def unclipped_range(contract: Contract, /) -> tuple[list[float], list[float]]: ...
 
@@ -201,7 +209,7 @@ class Batcher:
 class PolicyFile:
     def __init__(self, data: bytes, /) -> None: ...
     signature: Signature
-    def contract(self, action_size: int, /) -> Contract: ...
+    def contract(self, action_size: int, probe: bool = True) -> Contract: ...
     def plan(self) -> dict[str, Any]: ...
     def load_native(self, instruction_set: str, float16_tolerance: float | None, /) -> Policy: ...
 
@@ -211,7 +219,9 @@ class Evaluator:
     def answer(self, request: _Floats, reply: _Floats) -> Status: ...
 
 @final
-class RunnerOptions: ...
+class RunnerOptions:
+    blend_time: float
+    max_change: list[float]
 
 class Runner:
     def __init__(self, policy: Policy, options: RunnerOptions, /) -> None: ...
@@ -232,6 +242,7 @@ class Runner:
     _remote_half: Remote | None
     _stepping: bool
     _recorder_is_lost: bool
+    _lacks_pose: bool
     def _prepare(self) -> None: ...
     def _begin(self, obs: Any, age: float | None, /) -> None: ...
     def _finish(self, out: _Floats | None, /) -> _Floats: ...

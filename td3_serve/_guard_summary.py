@@ -15,6 +15,12 @@ _AT_A_FAULT = {
     "unknown": f"{_REPEATED}. For a change to apply once, or a gripper, give a spec's kind or the "
     "setting action_kinds",
 }
+_POSITIONS = ("joint_position", "gripper")
+_MEMORY = {
+    "history": "the memory drops a wild sample after a fixed time, so it cannot run away",
+    "feedback": "a wild sample lingers in the memory, and is taken back if it throws the action",
+    "unstable": "the memory grows after a wild sample, so it is watched closely",
+}
 
 
 def _seconds(contract: _core.Contract, calls: int) -> str:
@@ -46,6 +52,17 @@ def _latch(contract: _core.Contract, rules: _core.Rules) -> str:
     return "; ".join(parts)
 
 
+def unobserved(contract: _core.Contract, rules: _core.Rules) -> list[int]:
+    """The joints and grippers whose position is in no term, in the policy's order."""
+    pairs = zip(contract.action_kinds, rules.pose_elements, strict=True)
+    return [i for i, (kind, at) in enumerate(pairs) if kind in _POSITIONS and at < 0]
+
+
+def action_labels(contract: _core.Contract, actions: list[int]) -> str:
+    names = contract.action_names
+    return listing([names[i] if names else str(i) for i in actions])
+
+
 def guard_summary(contract: _core.Contract) -> dict[str, str]:
     """A label for each line."""
     rules, kinds = _core.Rules(contract), contract.observation_kinds
@@ -65,5 +82,12 @@ def guard_summary(contract: _core.Contract) -> dict[str, str]:
     is_limited = np.minimum(rules.limit_high, np.negative(rules.limit_low)) < np.finfo("f").max
     limited = dict.fromkeys(_term_of(contract, int(i)) for i in np.flatnonzero(is_limited))
     lines["observation_limit"] = f"on {listing(limited, 99)}" if limited else ""
+    if contract.state_size and (rules.runaway or contract._memory_kind == "history"):
+        lines["runaway"] = _MEMORY[contract._memory_kind]
+    if blind := unobserved(contract, rules):
+        lines["at the start"] = (
+            f"no joint_position term has {action_labels(contract, blind)}, so max_change and "
+            "blend_time start from the safe action, unless reset(pose) gives the pose"
+        )
     lines["at a latch"] = _latch(contract, rules)
     return {label: text for label, text in lines.items() if text}

@@ -1,6 +1,8 @@
 """Python's side of the guard, which itself is C++."""
 
+import math
 import os
+import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn, Unpack
 
@@ -14,6 +16,7 @@ from td3_serve._errors import (
     did_you_mean,
     reraised_as,
 )
+from td3_serve._guard_summary import action_labels, unobserved
 from td3_serve._observation import Flattener, Floats
 from td3_serve._options import Fallback, GuardOptions, native_options, per_action
 from td3_serve._policy import Policy
@@ -77,11 +80,27 @@ class Guarded(_core.Runner):
             )
         self._contract = contract = core.contract
         with reraised_as(UsageError):
-            super().__init__(core, native_options(fallback, options, contract))
+            native = native_options(fallback, options, contract)
+            super().__init__(core, native)
         self._raises = fallback == "raise"
         self._observation_names, self._action_names = (names or None for names in self._names())
         self._flatten = Flattener(contract.observation_size, self._observation_names, self._terms())
         self._extra_names = list(contract.extras)
+        self._blind_starts = self._find_blind_starts(native)
+        self._lacks_pose = bool(self._blind_starts)
+
+    def _find_blind_starts(self, options: _core.RunnerOptions) -> list[int]:
+        """The actions that a limit or a blend would start from a guess, in the policy's order."""
+        if not (options.blend_time or options.max_change):
+            return []
+        contract, limits = self._contract, options.max_change or [math.inf]
+        own, callers = contract.action_names, self._action_names
+
+        def is_limited(i: int) -> bool:
+            place = callers.index(own[i]) if own and callers else i
+            return bool(options.blend_time) or limits[place % len(limits)] < math.inf
+
+        return list(filter(is_limited, unobserved(contract, _core.Rules(contract))))
 
     def _terms(self) -> dict[str, slice]:
         """In the caller's order. A term whose elements are not side by side there is left out."""
@@ -139,6 +158,15 @@ class Guarded(_core.Runner):
         raise RecordingError(
             "this runner's Recorder stayed with the process that made it, and would miss the steps "
             "of this forked one. Make a new Recorder here, or close() that one to go on without"
+        )
+
+    def _on_missing_pose(self) -> None:
+        """Called by the first `step`, before it does anything."""
+        warnings.warn(
+            f"no joint_position term has {action_labels(self._contract, self._blind_starts)}, so "
+            "max_change and blend_time start from the safe action, wherever the robot is. Call "
+            "reset(pose) before the first step, or give the term that kind and the actions' names",
+            stacklevel=2,
         )
 
     def _as_pose(self, pose: Any) -> list[float]:

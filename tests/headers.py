@@ -26,6 +26,9 @@ int step(const float *observation, float *action) {
 int step_sized(const float *observation, int observations, float *action, int actions) {
   return policy_step_sized(&runner, observation, (size_t)observations, action, (size_t)actions);
 }
+void scramble(void) {
+  for (size_t i = 0; i < sizeof runner; ++i) ((unsigned char *)&runner)[i] = 0xAB;
+}
 void trip(void) { policy_trip(&runner); }
 #if HAS_EXTRAS
 const float *extras(void) { return policy_live_extras(&runner); }

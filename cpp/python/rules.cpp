@@ -22,12 +22,16 @@ void bind_rules(py::module_& module) {
   py::class_<RunawayRule>(module, "RunawayRule")
       .def_readonly("centre", &RunawayRule::centre)
       .def_readonly("spread", &RunawayRule::spread)
-      .def_readonly("reach", &RunawayRule::reach);
+      .def_readonly("range_low", &RunawayRule::range_low)
+      .def_readonly("range_high", &RunawayRule::range_high)
+      .def_readonly("reach", &RunawayRule::reach)
+      .def_readonly("is_unstable", &RunawayRule::is_unstable);
   py::class_<Rules>(module, "Rules")
       .def(py::init([](const Contract& contract) { return Rules(contract, {contract, {}}); }))
       .def_readonly("safe_extras", &Rules::safe_extras)
       .def_readonly("safe_calls", &Rules::safe_calls)
       .def_readonly("rise_calls", &Rules::rise_calls)
+      .def_readonly("pose_elements", &Rules::pose_elements)
       .def_readonly("limit_low", &Rules::limit_low)
       .def_readonly("limit_high", &Rules::limit_high)
       .def_readonly("target_low", &Rules::target_low)
@@ -36,6 +40,8 @@ void bind_rules(py::module_& module) {
       .def_readonly("frozen", &Rules::frozen)
       .def_readonly("joints", &Rules::joints)
       .def_readonly("runaway", &Rules::runaway);
+  module.def("is_stiffness", [](std::string_view n) { return gain_named(n) == Gain::stiffness; });
+  module.def("is_damping", [](std::string_view n) { return gain_named(n) == Gain::damping; });
   module.def("window_calls", [](const Contract& c) { return Interface(c, {}).window_calls; });
   module.def("unclipped_range", [](const Contract& c) { return Screen(c).unclipped(); });
 }

@@ -33,6 +33,8 @@ struct PythonRunner {
   bool stepping = false;
   /// In a forked process, while the runner has a recorder whose thread stayed with the parent.
   bool recorder_is_lost = false;
+  /// Until the first step or pose, if a limit or a blend would start from a guess.
+  bool lacks_pose = false;
 };
 
 class Stepping {
@@ -61,6 +63,10 @@ float* direct(py::handle object, std::size_t size, int more_flags = 0) {
 Span<const float> read_observation(py::handle self, PythonRunner& wrapped, py::handle observation,
                                    py::object& converted) {
   if (wrapped.recorder_is_lost) self.attr("_on_lost_recorder")();
+  if (wrapped.lacks_pose) {
+    wrapped.lacks_pose = false;
+    self.attr("_on_missing_pose")();
+  }
   const std::size_t size = wrapped.runner.observation().size();
   // A masked array is an ndarray too, and its data alone is not what it means.
   const bool plain = Py_TYPE(observation.ptr()) == py::detail::npy_api::get().PyArray_Type_;
@@ -218,6 +224,7 @@ void reset(py::handle self, py::handle pose) {
     throw py::value_error(
         detail::join("the pose must be ", wrapped.action.size(), " finite numbers"));
   }
+  wrapped.lacks_pose &= given.is_none();
   if (wrapped.remote) wrapped.remote->pending = false;
 }
 
@@ -286,6 +293,7 @@ void bind_runner(py::module_& module) {
           "_dump", [](const PythonRunner& self, const Path& path) { self.runner.dump(path); },
           Unlocked())
       .def_readwrite("_recorder_is_lost", &PythonRunner::recorder_is_lost)
+      .def_readwrite("_lacks_pose", &PythonRunner::lacks_pose)
       .def("_counters", counters)
       .def("_place",
            [](PythonRunner& self, const std::string& name) {

@@ -104,3 +104,16 @@ TEST_CASE("kinds and safe values that do not fit are refused, by key") {
   CHECK_REFUSED(walker_file({{"safe_extras.kp", "[0]"}}), "kp");
   CHECK_REFUSED(walker_file({{"safe_time", "-1"}}), "safe_time");
 }
+
+TEST_CASE("a trip that no step has reported survives a reset") {
+  Loop loop;
+  loop.runner.trip();
+  loop.runner.reset();
+  CHECK(loop.step().fault == Fault::tripped);
+  loop.runner.reset();
+  CHECK(loop.step().ok());
+}
+
+TEST_CASE("loading finds what a wild sample does to the memory") {
+  CHECK(walker().contract().memory_kind == td3::MemoryKind::feedback);
+}

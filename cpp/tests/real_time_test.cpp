@@ -181,3 +181,18 @@ TEST_CASE("each fault of a legged policy makes no allocation and no system call"
   td3::Runner runner(test::walker());
   CHECK(watched([&] { return test::meets_every_legged_fault(runner); }) == clean);
 }
+
+TEST_CASE("finding and correcting the starting pose makes no allocation and no system call") {
+  td3::RunnerOptions options;
+  options.max_change = {0.01f};
+  td3::Runner runner(test::walker(), options);
+  const auto starts_at_the_pose = [&] {
+    float action[1] = {};
+    for (const float position : {NAN, 3.0f, 1.0f, 1.0f}) {
+      const float observation[] = {0, 0, 0, 0, 0, -1, position};
+      (void)runner.step(observation, action);
+    }
+    return std::abs(action[0] - 1) < 0.02f;
+  };
+  CHECK(watched(starts_at_the_pose) == clean);
+}

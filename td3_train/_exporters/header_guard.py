@@ -42,6 +42,8 @@ def guard_tables(contract: _core.Contract, tables: Tables) -> dict[str, int]:
     if runaway := rules.runaway:
         tables.floats(runaway.centre, "centre")
         tables.floats(runaway.spread, "spread")
+        tables.floats(runaway.range_low, "range_low")
+        tables.floats(runaway.range_high, "range_high")
         tables.floats(np.minimum(runaway.reach, _LARGEST), "reach")
         for side, ends in zip(("low", "high"), _core.unclipped_range(contract), strict=True):
             tables.floats(ends, f"unclipped_{side}")
@@ -56,6 +58,7 @@ def guard_tables(contract: _core.Contract, tables: Tables) -> dict[str, int]:
         "frozen_elements": sum(len(rule.elements) for rule in rules.frozen),
         "joints": len(rules.joints),
         "has_runaway": int(runaway is not None),
+        "is_unstable": int(runaway is not None and runaway.is_unstable),
     }
 
 
@@ -63,7 +66,7 @@ def guard_bytes(contract: _core.Contract, numbers: dict[str, int]) -> int:
     """Of the runner's struct, beside the policy's memory and its work space."""
     words = 2 * contract.action_size + 2 * numbers["extra_values"] + 8 + -(-numbers["window"] // 32)
     if terms := numbers["frozen_terms"]:
-        words += numbers["frozen_elements"] + terms * (numbers["joints"] + 3) + 2
+        words += numbers["frozen_elements"] + terms * (numbers["joints"] + 4) + 2
     if numbers["has_runaway"]:
-        words += contract.state_size + contract.action_size + contract.observation_size + 6
+        words += contract.state_size + contract.action_size + 2 * contract.observation_size + 8
     return 4 * words

@@ -21,7 +21,6 @@ _NAMES = {
     "velocity_command": "velocity_command velocity_commands vel_command cmd_vel",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_GAINS = (("stiffness", "damping"), ("kp", "kd"))
 
 
 def fits(kind: str, size: int) -> bool:
@@ -35,7 +34,8 @@ def implied_kind(name: str, size: int) -> str:
 
 def implied_action_kinds(extras: Mapping[str, Floats], size: int, is_pose: bool) -> list[str]:
     """`is_pose` says that the action's offset is a pose. A wheel has gains, but no stiffness."""
-    stiffness = next((extras[kp] for kp, kd in _GAINS if kp in extras and kd in extras), None)
+    has_damping = any(map(_core.is_damping, extras))
+    stiffness = next((extras[n] for n in extras if has_damping and _core.is_stiffness(n)), None)
     is_position = np.full(size, is_pose) if stiffness is None else stiffness > 0
     return ["joint_position" if each else "unknown" for each in is_position]
 

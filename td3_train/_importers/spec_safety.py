@@ -12,16 +12,21 @@ from td3_train._importers.spec import Action, Spec, Term, limits, per_element
 _LARGEST = np.finfo(np.float32).max
 
 
-def _term_kind(term: Term, size: int) -> str | None:
+def _term_kind(term: Term, size: int, action: Action) -> str | None:
     """None where it is left to the term's name."""
     if term.kind and not fits(term.kind, size):
         raise UsageError(f"the term {term.name!r} has {size} elements, but {term.kind} has 3")
     # With an offset, the caller gives the position itself.
-    is_position = term.name == "joint_pos_rel" and term.offset != 0
-    return term.kind or ("joint_position" if is_position else None)
+    has_offset = term.offset == "action" or bool(np.any(term.offset))
+    if term.kind or has_offset:
+        return term.kind or ("joint_position" if term.name == "joint_pos_rel" else None)
+    # Without one, Isaac Lab and mjlab measure it from the pose that is the action's offset.
+    is_relative = implied_kind(term.name, size) == "joint_position" and np.any(action.offset or 0)
+    return "unknown" if is_relative else None
 
 
-def _with_terms(safety: Safety, terms: list[Term], sizes: dict[str, int]) -> Safety:
+def _with_terms(safety: Safety, spec: Spec, sizes: dict[str, int]) -> Safety:
+    terms = spec.observation
     for term in terms:
         if term.source and (term.kind or term.limit or term.max_tilt or term.frozen_after):
             raise UsageError(
@@ -29,7 +34,7 @@ def _with_terms(safety: Safety, terms: list[Term], sizes: dict[str, int]) -> Saf
                 "frozen_after"
             )
     given = [term for term in terms if not term.source]
-    kinds = {term.name: kind for term in given if (kind := _term_kind(term, sizes[term.name]))}
+    kinds = {t.name: kind for t in given if (kind := _term_kind(t, sizes[t.name], spec.action))}
     for term in (term for term in given if term.max_tilt):
         if kinds.setdefault(term.name, implied_kind(term.name, sizes[term.name])) != "gravity":
             raise UsageError(f'{term.name!r} has a max_tilt, which needs kind = "gravity"')
@@ -60,7 +65,7 @@ def with_safety(network: Network, spec: Spec) -> Network:
     draft, action, size = network.draft, spec.action, network.action_size
     safety, sizes = draft.safety, dict(draft.observation_terms)
     if spec.observation:
-        safety = _with_terms(safety, spec.observation, sizes)
+        safety = _with_terms(safety, spec, sizes)
     kinds = _action_kinds(action, size) or safety.action_kinds
     if not kinds or (set(kinds) == {"unknown"} and not action.kind):
         is_pose = any(

@@ -1,6 +1,21 @@
 import functools
+from contextlib import ExitStack
 
 import pytest
+
+from td3_serve import Client, Runner
+from td3_serve.server import Server
+
+
+@pytest.fixture(params=["runner", "client"])
+def make(request):
+    with ExitStack() as stack:
+
+        def client(policy, *fallback, **options):
+            server = stack.enter_context(Server(policy, "tcp://127.0.0.1:0"))
+            return stack.enter_context(Client(server.urls[0], 30, *fallback, **options))
+
+        yield client if request.param == "client" else Runner
 
 
 @pytest.fixture(scope="session")

@@ -10,21 +10,9 @@ from graphs import imported, nodes_of, normal, onnx_model, saved, upright
 from machines import GAINS, MACHINES, machine, seen
 from real_policies import FOLDER, import_real
 
-from td3_serve import Client, Fault, Policy, PolicyError, Runner, StepError, StepWarning
-from td3_serve.server import Server
+from td3_serve import Fault, Policy, PolicyError, Runner, StepError, StepWarning
 
 FALLEN = {"gravity": [0, 1, 0]}
-
-
-@pytest.fixture(params=["runner", "client"])
-def make(request):
-    with ExitStack() as stack:
-
-        def client(policy, *fallback, **options):
-            server = stack.enter_context(Server(policy, "tcp://127.0.0.1:0"))
-            return stack.enter_context(Client(server.urls[0], 30, *fallback, **options))
-
-        yield client if request.param == "client" else Runner
 
 
 def test_a_delta_is_given_once_a_period(make, tmp_path):
@@ -47,6 +35,15 @@ def test_a_blind_arm_stays_where_it_is_and_keeps_its_grip(make, tmp_path, fallba
     assert runner.status.latched
     runner.reset()
     assert runner.step(seen(policy, goal=np.nan)).tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize("calls", [1, 10])
+def test_max_change_limits_the_size_of_a_delta(make, tmp_path, calls):
+    policy = machine("delta arm", tmp_path)
+    runner = make(policy, max_change=0.25, control_period=0.02 / calls)
+    goals = np.repeat([2, 2, 2, 0, -0.125, -2], calls)
+    deltas = [runner.step(seen(policy, goal=goal))[0] for goal in goals]
+    assert deltas[::calls] == [0.25, 0.25, 0.25, 0, -0.125, -0.25]
 
 
 def test_a_latched_arm_keeps_its_gains_and_its_load(make, tmp_path):
@@ -75,6 +72,39 @@ def test_a_tilt_and_a_trip_latch_at_once_under_every_fallback(make, tmp_path, fa
     runner.reset()
     runner.step(seen(policy))
     assert runner.status.ok
+
+
+@pytest.mark.parametrize("before", [{}, FALLEN])
+def test_a_trip_that_no_step_has_reported_survives_a_reset(make, tmp_path, before):
+    policy = machine("legged", tmp_path)
+    runner = make(policy, "hold")
+    runner.step(seen(policy, **before))
+    runner.trip()
+    for expected in (Fault.tripped, Fault.none):
+        runner.reset()
+        runner.step(seen(policy))
+        assert runner.status.fault == expected
+
+
+@pytest.mark.parametrize(
+    "names", [("Kp", "Kd"), ("joint_stiffness", "joint_damping"), ("p_gains", "d_gains")]
+)
+def test_gains_are_known_by_their_other_usual_names(tmp_path, names):
+    policy = machine("legged", tmp_path, extras=dict(zip(names, (100, 2), strict=True)))
+    runner = Runner(policy, "hold")
+    runner.step(seen(policy, **FALLEN))
+    assert [runner.extras[name].tolist() for name in names] == [[0] * 3, [2] * 3]
+
+
+@pytest.mark.parametrize(
+    ("limit", "position", "is_ok"),
+    [(100, 90, False), (5, 6, False), (np.inf, 90, True), ({"joint_pos": 100}, 90, True)],
+)
+def test_one_finite_limit_only_tightens_the_legged_ones(tmp_path, limit, position, is_ok):
+    policy = machine("legged", tmp_path)
+    runner = Runner(policy, "hold", observation_limit=limit)
+    runner.step(seen(policy, joint_pos=position))
+    assert runner.status.ok == is_ok
 
 
 def test_a_fall_latches_though_another_sensor_fails_with_it(make, tmp_path):
@@ -188,6 +218,36 @@ def test_a_swap_blends_the_gains_with_the_action(tmp_path):
     for share in np.linspace(0.1, 1, 10):
         assert runner.step(seen(soft, goal=1))[0] == pytest.approx(1 + 2 * share)
         assert runner.extras["stiffness"][0] == pytest.approx(200 - 172 * share)
+
+
+def test_a_latch_during_a_swap_leaves_kept_gains_where_they_are(tmp_path):
+    stiff = machine("arm", tmp_path / "stiff", extras={"stiffness": 2000, "damping": 1})
+    runner = Runner(machine("arm", tmp_path), "hold", blend_time=1)
+    runner.swap(stiff)
+    runner.step(seen(stiff))
+    runner.trip()
+    runner.step(seen(stiff))
+    assert (runner.status.latched, runner.extras["stiffness"][0]) == (True, pytest.approx(236))
+
+
+def test_a_swap_does_not_hide_a_frozen_gyro(tmp_path):
+    policy = machine("legged", tmp_path)
+    runner = Runner(policy, "safe")
+    for step in range(12):
+        if step == 3:
+            runner.swap(policy)
+        runner.step(seen(policy, gyro=min(step, 2), joint_pos=step / 10))
+    assert runner.status.fault == Fault.frozen_observation
+
+
+def test_a_swap_cannot_drop_a_stated_max_tilt_without_saying_so(tmp_path):
+    def drone(name, **gravity):
+        return machine("drone", tmp_path / name, terms={"gravity": gravity})
+
+    runner = Runner(drone("first", max_tilt=0.5))
+    with pytest.raises(PolicyError, match="max_tilt"):
+        runner.swap(drone("silent"))
+    runner.swap(drone("acrobat", max_tilt=np.inf))
 
 
 def test_nothing_moves_at_a_swap_while_latched(tmp_path):

@@ -49,6 +49,25 @@ def test_one_wild_sample_is_over_within_five_periods(lab, term, value, element):
     assert max(np.abs(step.action - lab.contract.safe_action).max() for step in after) < 2.5
 
 
+@pytest.mark.parametrize(
+    ("term", "element", "value", "periods"),
+    [
+        ("base_ang_vel", 0, 45, 1),
+        ("joint_pos", 0, 9, 1),
+        ("joint_pos", 4, 6, 2),
+        ("joint_vel", 4, 199, 2),
+        ("joint_vel", 4, 1e5, 6),
+    ],
+)
+def test_a_glitch_of_middling_size_or_length_does_not_run_away(lab, term, element, value, periods):
+    robot, runner = walking("lab", lab)
+    robot.run(runner, 0.02 * periods, setting(term, value, element))
+    robot.run(runner, 0.1)
+    assert runner.counters.faults > 0
+    targets = [step.action for step in robot.run(runner, 0.5)]
+    assert np.abs(targets - lab.contract.safe_action).max() < 2.5 or runner.status.latched
+
+
 def test_without_the_check_that_sample_runs_away(walkers, tmp_path):
     policy = without_kinds(walkers("lab"), tmp_path / "1.onnx")
     robot, runner = walking("lab", policy, runaway_check=False)
@@ -133,6 +152,18 @@ def test_an_imu_that_repeats_itself_is_a_fault_within_a_fifth_of_a_second(walker
     steps = robot.run(runner, 0.2, lambda observation: observation.update(imu))
     assert faults(steps) == {Fault.frozen_observation}
     assert steps[-1].status.latched
+
+
+@pytest.mark.parametrize("name", WALKS)
+def test_a_coarse_gyro_on_a_standing_robot_is_not_frozen(walkers, name):
+    (robot, runner), random = walking(name, walkers(name), speed=0), np.random.default_rng(0)
+
+    def coarse(observation):
+        gyro = observation["gyro" if name == "go1" else "base_ang_vel"]
+        gyro[:] = np.round(gyro + random.normal(0, 0.001, 3), 2) + 0.0
+        observation["joint_vel"] += random.normal(0, 0.02, len(observation["joint_vel"]))
+
+    assert not faults(robot.run(runner, 4, coarse))
 
 
 def lying_go1(policy):

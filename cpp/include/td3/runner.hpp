@@ -57,12 +57,14 @@ struct RunnerOptions {
   /// An observation older than this many seconds is a fault, and so is one that far in the future,
   /// or one without an age.
   std::optional<double> max_age;
-  /// An observation element of greater magnitude is a fault. It replaces a legged policy's default.
+  /// An observation element of greater magnitude is a fault. A list replaces a legged policy's
+  /// defaults. One number only tightens them, unless it is infinity.
   ObservationLimit observation_limit;
 
   /// Bounds that apply together with the contract's.
   std::vector<float> action_low, action_high;
-  /// The most that an action may differ from the one before. It binds fallbacks too.
+  /// The most that an action may differ from the one before. It binds fallbacks too. For a delta,
+  /// it limits the delta's own size.
   std::vector<float> max_change;
   /// Seconds over which the action goes from the pose to the policy's, after a reset or a swap.
   double blend_time = 0;
@@ -144,7 +146,8 @@ class Runner {
     return reset(narrowed_pose(pose));
   }
 
-  /// Any thread or signal handler, real-time. The next step latches, with the fault `tripped`.
+  /// Any thread or signal handler, real-time. The next step latches, with the fault `tripped`,
+  /// also if a reset() comes first.
   void trip() noexcept;
 
   /// Any thread, and not real-time. `policy` takes over before the next step, with empty memory.

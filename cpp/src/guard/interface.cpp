@@ -114,6 +114,7 @@ Interface::Interface(const Contract& first, RunnerOptions given)
       observation_size(first.observation_size),
       action_size(first.action_size),
       has_bounds(!options.action_low.empty() || !options.action_high.empty()),
+      has_one_limit(options.observation_limit.size() == 1),
       period(first.period),
       record_state_size(std::max(first.state_size, options.record_state_size)) {
   if (options.max_age && !(*options.max_age >= 0)) throw Error("max_age must not be negative");

@@ -23,6 +23,8 @@ struct Interface {
   std::size_t observation_size, action_size;
   /// Whether the caller gave bounds beside the contract's.
   bool has_bounds;
+  /// Whether observation_limit was one number for all.
+  bool has_one_limit;
   std::optional<double> period;
   /// Calls of step(): for each step of the policy, in a blend, and that may hold an action.
   std::uint32_t ratio = 1, blend_calls = 0, hold_calls = 0;

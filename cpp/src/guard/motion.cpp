@@ -6,8 +6,9 @@
 namespace td3::detail {
 namespace {
 
-// Half a turn. A joint that reads further outside its bounds has a bad sensor.
-constexpr float furthest_outside = 3.1416f;
+// For so many periods, samples that are this far from the observed start count against it.
+constexpr std::uint64_t pose_periods = 5;
+constexpr float pose_tolerance = 0.25f;
 
 /// `from` + `change`, rounded towards `from`, so that no rounding oversteps the limit.
 float moved(float from, float change) noexcept {
@@ -37,7 +38,9 @@ Motion::Motion(const Interface& interface, const Rules& rules)
       remembered_(action_),
       scratch_(action_),
       extras_(rules.extras),
-      extras_from_(extras_) {
+      extras_from_(extras_),
+      pose_(action_),
+      pose_votes_(action_.size()) {
   adopt(rules);
   restart();
 }
@@ -52,6 +55,7 @@ void Motion::restart() noexcept {
   copy(safe_, action_);
   copy(rules_->extras, extras_);
   is_latched_ = extras_rise_ = false;
+  is_new_ = true;
   reset(nullptr);
 }
 
@@ -66,18 +70,20 @@ void Motion::start_at(std::size_t i, float value) noexcept {
 }
 
 bool Motion::starts_from_observation(std::size_t i) const noexcept {
-  return rules_->pose_elements[i] >= 0 &&
+  return rules_->kinds[i] == ActionKind::joint_position && rules_->pose_elements[i] >= 0 &&
          (interface_.blend_calls > 1 || !interface_.options.max_change.empty());
 }
 
 void Motion::reset(const float* pose) noexcept {
-  needs_pose_ = false;
+  pose_calls_ = 0;
+  is_new_ &= !pose;
   for (std::size_t i = 0; i < action_.size(); ++i) {
     // A fault before the first good step must neither jerk a joint nor open a gripper.
     const ActionKind kind = rules_->kinds[i];
     const bool stays = kind == ActionKind::joint_position || kind == ActionKind::gripper;
     start_at(i, pose ? pose[i] : stays ? action_[i] : safe_[i]);
-    needs_pose_ |= !pose && starts_from_observation(i);
+    pose_votes_[i] = -1;
+    if (!pose && starts_from_observation(i)) pose_calls_ = pose_periods * interface_.ratio;
   }
   extras_rise_ |= is_latched_;
   extras_move_ = true;
@@ -94,22 +100,54 @@ void Motion::take_over(const Rules& rules) noexcept {
   blend_call_ = extras_call_ = 0;
 }
 
+bool Motion::is_plausible(std::size_t i, const float* observation) const noexcept {
+  const auto element = static_cast<std::size_t>(rules_->pose_elements[i]);
+  const float position = observation[element];
+  return position >= rules_->pose_low[i] && position <= rules_->pose_high[i] &&
+         (rules_->limit_low.empty() ||
+          (position >= rules_->limit_low[element] && position <= rules_->limit_high[element]));
+}
+
 std::int32_t Motion::find_wild_pose(const float* observation) const noexcept {
   for (std::size_t i = 0; i < action_.size(); ++i) {
-    if (!starts_from_observation(i)) continue;
-    const float position = observation[rules_->pose_elements[i]];
-    if (std::abs(position - std::clamp(position, rules_->low[i], rules_->high[i])) >
-        furthest_outside)
+    if (pose_votes_[i] < 0 && starts_from_observation(i) && !is_plausible(i, observation))
       return rules_->pose_elements[i];
   }
   return -1;
 }
 
-void Motion::approach(const float* target, const float* observation, Status& status) noexcept {
-  for (std::size_t i = 0; needs_pose_ && i < action_.size(); ++i) {
-    if (starts_from_observation(i)) start_at(i, observation[rules_->pose_elements[i]]);
+/// A majority vote, so that neither a bad first sample nor a bad later one becomes the start.
+void Motion::take_pose(const float* observation) noexcept {
+  for (std::size_t i = 0; i < action_.size(); ++i) {
+    if (!starts_from_observation(i) || !is_plausible(i, observation)) continue;
+    const float position = observation[rules_->pose_elements[i]];
+    std::int32_t& votes = pose_votes_[i];
+    // A joint that follows its target is somewhere between the start and that.
+    const auto [from, to] = std::minmax(pose_[i], action_[i]);
+    if (votes >= 0 && position > from - pose_tolerance && position < to + pose_tolerance) {
+      votes += votes < INT32_MAX;
+    } else if (votes > 0) {
+      --votes;
+    } else {
+      votes = 1;
+      start_at(i, pose_[i] = position);
+    }
   }
-  needs_pose_ = false;
+}
+
+/// A gripper's reading may be in other units than its action. So it only says how far along the way
+/// from the safe action to the policy's the gripper starts.
+void Motion::start_grippers(const float* target, const float* observation) noexcept {
+  for (std::size_t i = 0; i < action_.size(); ++i) {
+    if (rules_->kinds[i] != ActionKind::gripper || rules_->pose_elements[i] < 0) continue;
+    const auto [from, to] = std::minmax(safe_[i], target[i]);
+    start_at(i, std::clamp(observation[rules_->pose_elements[i]], from, to));
+  }
+}
+
+void Motion::approach(const float* target, const float* observation, Status& status) noexcept {
+  if (is_new_) start_grippers(target, observation);
+  is_new_ = false;
   if (extras_move_) move_extras(target);
   const bool blends = blend_call_ + 1 < interface_.blend_calls;
   blend_call_ += blends;
@@ -120,13 +158,16 @@ void Motion::approach(const float* target, const float* observation, Status& sta
   }
   move_to(blends ? scratch_.data() : target, status);
   is_direct_ = !blends && !extras_move_ && interface_.options.max_change.empty();
+  if (pose_calls_) pose_calls_ = is_direct_ ? 0 : pose_calls_ - 1;
 }
 
 std::uint32_t Motion::calls_to_reach(const float* target) const noexcept {
   const std::vector<float>& limit = interface_.options.max_change;
   double calls = interface_.blend_calls;
-  for (std::size_t i = 0; i < limit.size(); ++i)
+  for (std::size_t i = 0; i < limit.size(); ++i) {
+    if (rules_->kinds[i] == ActionKind::delta) continue;
     calls = std::max(calls, std::abs(double{target[i]} - action_[i]) / limit[i]);
+  }
   return static_cast<std::uint32_t>(std::min(calls, 1e9));
 }
 
@@ -143,6 +184,7 @@ void Motion::move_extras(const float* target) noexcept {
 void Motion::move_to(const float* wanted, Status& status) noexcept {
   const std::vector<float>& limit = interface_.options.max_change;
   for (std::size_t i = 0; i < action_.size(); ++i) {
+    if (rules_->kinds[i] == ActionKind::delta) action_[i] = 0;  // it is itself the change
     const double change = double{wanted[i]} - action_[i];
     if (limit.empty() || std::abs(change) <= limit[i]) {
       action_[i] = wanted[i];
@@ -160,7 +202,9 @@ void Motion::go_back(Status& status) noexcept { move_to(remembered_.data(), stat
 void Motion::latch() noexcept {
   is_latched_ = true;
   latched_call_ = 0;
-  copy(rules_->safe_extras, extras_);
+  for (std::size_t i = 0; i < extras_.size(); ++i) {
+    if (!rules_->keeps_extra[i]) extras_[i] = rules_->safe_extras[i];
+  }
   std::copy(rules_->safe_calls.begin(), rules_->safe_calls.end(), goal_calls_.begin());
   for (std::size_t i = 0; i < action_.size(); ++i) {
     if (rules_->kinds[i] == ActionKind::delta) action_[i] = 0;
@@ -176,12 +220,9 @@ void Motion::settle(Status& status) noexcept {
   move_to(scratch_.data(), status);
 }
 
-const float* Motion::without_deltas(bool is_ok) noexcept {
-  for (std::size_t i = 0; i < action_.size(); ++i) {
-    const bool is_delta = rules_->kinds[i] == ActionKind::delta;
-    if (is_delta && !is_ok) action_[i] = 0;  // so that the change limit starts from rest
-    scratch_[i] = is_delta ? 0 : action_[i];
-  }
+const float* Motion::without_deltas() noexcept {
+  for (std::size_t i = 0; i < action_.size(); ++i)
+    scratch_[i] = rules_->kinds[i] == ActionKind::delta ? 0 : action_[i];
   return scratch_.data();
 }
 

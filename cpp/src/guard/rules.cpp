@@ -1,12 +1,14 @@
 #include "guard/rules.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <limits>
 #include <numeric>
 #include <unordered_map>
 
 #include "floats.hpp"
+#include "runtime/probe.hpp"
 #include "td3/error.hpp"
 #include "text.hpp"
 
@@ -20,7 +22,9 @@ constexpr float largest = std::numeric_limits<float>::max();
 constexpr double default_safe_time = 0.5;
 // A legged policy's.
 constexpr double default_max_tilt = 1.0, default_frozen_after = 0.1;
-constexpr float two_turns = 12.5f;
+constexpr float two_turns = 12.5f, half_a_turn = 3.1416f;
+// Motion that a gyroscope cannot miss, and that is far above an encoder's noise. In rad and rad/s.
+constexpr float least_travel = 0.05f, least_speed_change = 1;
 
 /// What no sensor of a legged robot reads. A gyroscope's range ends at about 35 rad/s.
 float legged_limit(TermKind kind) {
@@ -106,17 +110,20 @@ class Resolver {
       if (found == contract_.extras.end()) throw Error("the policy lacks the extra " + quote(name));
       const auto stated = contract_.safe_extras.find(name), given = options_.safe_extras.find(name);
       for (std::size_t i = 0; i < contract_.action_size; ++i) {
-        float safe = rules_.extras.emplace_back(found->second[own(i)]);
+        const float running = rules_.extras.emplace_back(found->second[own(i)]);
+        std::optional<float> safe;
         if (given != options_.safe_extras.end() && given->second.empty()) {
           // It keeps its value.
         } else if (given != options_.safe_extras.end() && !std::isnan(given->second[i])) {
           safe = given->second[i];
         } else if (stated != contract_.safe_extras.end()) {
           safe = stated->second[own(i)];
-        } else if (is_legged_ && (name == "stiffness" || name == "kp")) {
-          safe = rules_.kinds[i] == ActionKind::gripper ? safe : 0;
+        } else if (is_legged_ && gain_named(name) == Gain::stiffness &&
+                   rules_.kinds[i] != ActionKind::gripper) {
+          safe = 0;
         }
-        rules_.safe_extras.push_back(safe);
+        rules_.safe_extras.push_back(safe.value_or(running));
+        rules_.keeps_extra.push_back(!safe);
       }
     }
   }
@@ -140,17 +147,24 @@ class Resolver {
     std::vector<std::int32_t> elements;
     for (std::size_t i = 0, joint = 0; i < kinds.size(); ++i) {
       std::int32_t& element = elements.emplace_back(-1);
-      if (kinds[i] != ActionKind::joint_position) continue;
+      const bool is_joint = kinds[i] == ActionKind::joint_position;
+      if (!is_joint && kinds[i] != ActionKind::gripper) continue;
       const Names& names = contract_.action_names;
       if (const auto found = names.empty() ? by_name.end() : by_name.find(names[i]);
           found != by_name.end()) {
         element = std::int32_t(found->second);
-      } else if (unnamed) {
+      } else if (unnamed && is_joint) {
         element = std::int32_t(places_[unnamed->offset + (unnamed->size == joints ? joint : i)]);
       }
-      ++joint;
+      joint += is_joint;
     }
-    for (std::size_t i = 0; i < kinds.size(); ++i) rules_.pose_elements.push_back(elements[own(i)]);
+    const float furthest = is_legged_ ? two_turns / 2 : two_turns;
+    for (std::size_t i = 0; i < kinds.size(); ++i) {
+      rules_.pose_elements.push_back(elements[own(i)]);
+      const float low = rules_.low[i], high = rules_.high[i], safe = rules_.safe[i];
+      rules_.pose_low.push_back(low > -infinity ? low - half_a_turn : safe - furthest);
+      rules_.pose_high.push_back(high < infinity ? high + half_a_turn : safe + furthest);
+    }
   }
 
   void limits() {
@@ -165,9 +179,10 @@ class Resolver {
       const float from = contract_.observation_limit_low[i],
                   to = contract_.observation_limit_high[i];
       const bool is_stated = from != -infinity || to != infinity;
-      const float most = !std::isnan(given) ? std::min(given, largest)
-                         : is_stated        ? largest
-                                            : magnitudes[i];
+      const float usual = is_stated ? largest : magnitudes[i];
+      // One number cannot suit both joint positions and speeds, so it only tightens.
+      const float ceiling = interface_.has_one_limit && given < infinity ? usual : largest;
+      const float most = std::isnan(given) ? usual : std::min(given, ceiling);
       low[at] = std::max(from, -most);
       high[at] = std::min(to, most);
       has_any |= low[at] > -largest || high[at] < largest;
@@ -201,12 +216,8 @@ class Resolver {
       if (std::none_of(terms.begin(), terms.end(), [&](auto& t) { return t.name == entry.first; }))
         throw Error("frozen_after: the policy has no term " + quote(entry.first));
     }
-    for (const Term& term : terms) {
-      const bool is_position = term.kind == TermKind::joint_position;
-      if (!is_position && term.kind != TermKind::joint_velocity) continue;
-      for (const std::uint32_t element : elements(term))
-        rules_.joints.push_back({element, is_position ? 1e-3f : 0.05f});
-    }
+    joints(TermKind::joint_position, least_travel);
+    if (rules_.joints.empty()) joints(TermKind::joint_velocity, least_speed_change);  // noisier
     for (const Term& term : terms) {
       if (const auto named = given.by_term.find(term.name); named != given.by_term.end()) {
         watch(elements(term), named->second, false);
@@ -235,21 +246,20 @@ class Resolver {
   void runaway() {
     const auto& saturates = contract_.action_saturates;
     if (!options_.runaway_check || !contract_.state_size || contract_.check_actions.empty() ||
+        contract_.memory_kind == MemoryKind::history ||
         std::find(saturates.begin(), saturates.end(), false) == saturates.end()) {
       return;
     }
     RunawayRule& rule = rules_.runaway.emplace();
-    const std::size_t size = places_.size(), rows = contract_.check_observations.size() / size;
-    for (std::size_t i = 0; i < size; ++i) {
-      const auto at = [&](std::size_t row) {
-        return double{contract_.check_observations[row * size + i]};
-      };
-      double centre = 0, spread = 0.01;
-      for (std::size_t row = 0; row < rows; ++row) centre += at(row) / double(rows);
-      for (std::size_t row = 0; row < rows; ++row)
-        spread = std::max(spread, std::abs(at(row) - centre));
-      rule.centre.push_back(float(centre));
-      rule.spread.push_back(float(spread));
+    const OrdinaryObservation ordinary(contract_);
+    rule.centre = ordinary.centre;
+    rule.spread = ordinary.spread;
+    rule.is_unstable = contract_.memory_kind == MemoryKind::unstable;
+    for (std::size_t i = 0; i < places_.size(); ++i) {
+      const float low = contract_.observation_low[i], high = contract_.observation_high[i];
+      const bool is_stated = low > -infinity || high < infinity;
+      rule.range_low.push_back(is_stated ? std::max(low, -largest) : largest);
+      rule.range_high.push_back(is_stated ? std::min(high, largest) : -largest);
     }
     double reach = 0;
     for (std::size_t i = 0; i < contract_.check_actions.size(); ++i) {
@@ -267,6 +277,14 @@ class Resolver {
 
   Elements elements(const Term& term) const {
     return {places_.data() + term.offset, places_.data() + term.offset + term.size};
+  }
+
+  void joints(TermKind kind, float threshold) {
+    for (const Term& term : contract_.observation_terms) {
+      if (term.kind != kind) continue;
+      for (const std::uint32_t element : elements(term))
+        rules_.joints.push_back({element, threshold});
+    }
   }
 
   void watch(Elements watched, double seconds, bool needs_motion) {
@@ -308,6 +326,21 @@ class Resolver {
 };
 
 }  // namespace
+
+Gain gain_named(std::string_view name) {
+  std::string word;
+  for (const unsigned char letter : name) {
+    if (letter != '_' && letter != '-' && letter != ' ') word += char(std::tolower(letter));
+  }
+  for (const std::string_view prefix : {"default", "joint", "motor", "dof"}) {
+    if (word.rfind(prefix, 0) == 0) word.erase(0, prefix.size());
+  }
+  const auto is_any = [&](std::initializer_list<std::string_view> words) {
+    return std::find(words.begin(), words.end(), word) != words.end();
+  };
+  if (is_any({"stiffness", "kp", "kps", "pgain", "pgains"})) return Gain::stiffness;
+  return is_any({"damping", "kd", "kds", "dgain", "dgains"}) ? Gain::damping : Gain::none;
+}
 
 Rules::Rules(const Contract& contract, const Interface& interface)
     : observation_order(

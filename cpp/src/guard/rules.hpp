@@ -36,9 +36,16 @@ struct JointSignal {
 struct RunawayRule {
   /// Of the check vectors' observations.
   std::vector<float> centre, spread;
+  /// A value between them is never wild. Where no range is stated, low is above high.
+  std::vector<float> range_low, range_high;
   /// How far from the safe action each action may be. Infinite for one that a tanh bounds.
   std::vector<float> reach;
+  bool is_unstable = false;
 };
+
+enum class Gain { none, stiffness, damping };
+/// By the usual names of extras, in any case.
+Gain gain_named(std::string_view name);
 
 /// Lists are in the caller's order, and times are counted in calls of step().
 struct Rules {
@@ -51,12 +58,16 @@ struct Rules {
   std::vector<float> low, high, safe;
   /// [name][action]: while the policy runs, and after a latch.
   std::vector<float> extras, safe_extras;
+  /// Those that have no safe value: a latch leaves them wherever they are.
+  std::vector<bool> keeps_extra;
   /// For each action: the calls from the last one to the safe one.
   std::vector<std::uint32_t> safe_calls;
   /// The calls in which the extras come back after a latch.
   std::uint32_t rise_calls = 0;
   /// For each action, the element that observes its joint's position, or -1.
   std::vector<std::int32_t> pose_elements;
+  /// For each action: a joint that is observed outside them has a bad sensor, and is no start.
+  std::vector<float> pose_low, pose_high;
 
   /// An open end is the largest float. Both are empty if all are open.
   std::vector<float> limit_low, limit_high;

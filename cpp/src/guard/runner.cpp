@@ -63,6 +63,7 @@ struct Runner::Data {
         seat(first_seat(handover, policy, interface)),
         motion(interface, seat->rules),
         failures(interface),
+        has_changed(policy.observation_size()),
         buffer(policy.observation_size(), NAN),
         proposed(policy.action_size()),
         clipped(policy.action_size()),
@@ -82,11 +83,13 @@ struct Runner::Data {
     } else {
       decide(observation, deliverable, age, due);
     }
+    // Only a step that reports a trip takes it, so that no reset() can lose one.
+    if (status.fault == Fault::tripped) tripped.store(false, std::memory_order_relaxed);
     // A held action, and one that the caller cannot be given, stays where it is.
     const bool evaluated = status.ok() && due;
     if (status.ok()) motion.follow(target, observation.data(), status);
     if (status.latched && deliverable) motion.settle(status);
-    const float* const output = motion.action(evaluated, status.ok());
+    const float* const output = motion.action(evaluated);
     if (ring) record(observation, output, age, due, evaluated);  // first: the buffers may overlap
     if (deliverable) copy_floats(action.data(), output, action.size());
 
@@ -99,7 +102,9 @@ struct Runner::Data {
   void decide(Span<const float> observation, bool deliverable, double age, bool due) noexcept {
     bool cannot_hold = false;
     status = deliverable ? screen(observation, age, due) : Status{Fault::wrong_size};
-    if (status.ok() && seat->sensors.is_needed()) status = seat->sensors.follow(observation.data());
+    if (status.ok() && seat->sensors.is_needed())
+      status = seat->sensors.follow(observation.data(), has_changed);
+    if (status.fault != Fault::wrong_size) motion.observe(observation.data());
     if (status.ok() && !due) status = last_evaluation;
     if (status.ok() && due && !is_tripped()) cannot_hold = evaluate(observation.data());
     if (is_tripped()) status = {Fault::tripped};  // also one that came during the evaluation
@@ -193,8 +198,6 @@ struct Runner::Data {
 
   void reset(const float* pose) noexcept {
     take_over();
-    // A trip that no step has seen still leaves the extras safe.
-    if (tripped.exchange(false, std::memory_order_relaxed) && !status.latched) latch();
     std::fill(seat->state.begin(), seat->state.end(), 0.0f);
     seat->sensors.reset();
     if (seat->runaway) seat->runaway->reset();
@@ -234,6 +237,8 @@ struct Runner::Data {
     }
     if (ring) ring->clear();
     seat->sensors.forget();
+    std::fill(has_changed.begin(), has_changed.end(), false);
+    tripped.store(false, std::memory_order_relaxed);
     motion.restart();
   }
 
@@ -247,6 +252,7 @@ struct Runner::Data {
   std::atomic<bool> tripped{false};
 
   // All in the caller's order.
+  std::vector<bool> has_changed;
   std::vector<float> buffer;
   /// The policy's last action as it gave it, and within the bounds.
   std::vector<float> proposed, clipped;

@@ -1,5 +1,6 @@
 #include "guard/seat.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "text.hpp"
@@ -58,6 +59,13 @@ void expect_same_kinds(const Seat& before, const Seat& next, const Interface& in
   if (before.evaluator.policy().contract().is_legged() &&
       !next.evaluator.policy().contract().is_legged()) {
     throw Error("the policy has no gravity term, so the runner would no longer notice a fall");
+  }
+  const std::vector<Term>& terms = next.evaluator.policy().contract().observation_terms;
+  if (!before.rules.tilts.empty() && next.rules.tilts.empty() &&
+      std::none_of(terms.begin(), terms.end(), [](const Term& term) { return term.max_tilt; })) {
+    throw Error(
+        "the policy has no max_tilt, so the runner would no longer notice a tilt. State one in its "
+        "spec, or inf for none");
   }
 }
 

@@ -8,6 +8,10 @@
 namespace td3::detail {
 namespace {
 
+// The joints' motion is measured over so many times frozen_after, so that creep never adds up to
+// it.
+constexpr std::uint32_t motion_window = 10;
+
 Status fault_at(Fault fault, std::size_t element) noexcept {
   return {fault, false, 0, static_cast<std::int32_t>(element)};
 }
@@ -48,36 +52,39 @@ Status SensorCheck::look(const float* observation, std::size_t size) const noexc
   return status;
 }
 
-bool SensorCheck::is_frozen(const FrozenRule& rule, Track& track,
-                            const float* observation) const noexcept {
+bool SensorCheck::is_frozen(const FrozenRule& rule, Track& track, const float* observation,
+                            std::vector<bool>& has_changed) const noexcept {
   bool is_same = track.has_last;
   for (std::size_t i = 0; i < track.last.size(); ++i) {
     const float* now = observation + rule.elements[i];
     is_same &= std::memcmp(now, &track.last[i], sizeof *now) == 0;
     track.last[i] = *now;
   }
-  track.has_changed |= track.has_last && !is_same;
+  if (rule.needs_motion && track.has_last && !is_same && !has_changed[rule.elements[0]]) {
+    for (const std::uint32_t element : rule.elements) has_changed[element] = true;
+  }
   track.has_last = true;
   if (!is_same) {
     track.repeats = 0;
     return false;
   }
   if (track.repeats == 0) track.has_moved = false;
+  if (track.repeats == 0 || ++track.age / motion_window >= rule.calls) track.age = 0;
   for (std::size_t i = 0; i < track.joints.size(); ++i) {
     const float now = observation[rules_.joints[i].element];
-    if (track.repeats == 0) track.joints[i] = now;
+    if (track.age == 0) track.joints[i] = now;
     track.has_moved |= std::abs(now - track.joints[i]) > rules_.joints[i].threshold;
   }
   track.repeats += track.repeats < rule.calls;
   return track.repeats >= rule.calls &&
-         (!rule.needs_motion || (track.has_changed && track.has_moved));
+         (!rule.needs_motion || (has_changed[rule.elements[0]] && track.has_moved));
 }
 
-Status SensorCheck::follow(const float* observation) noexcept {
+Status SensorCheck::follow(const float* observation, std::vector<bool>& has_changed) noexcept {
   Status status;
   for (std::size_t i = 0; i < tracks_.size(); ++i) {
     const FrozenRule& rule = rules_.frozen[i];
-    if (is_frozen(rule, tracks_[i], observation) && status.ok())
+    if (is_frozen(rule, tracks_[i], observation, has_changed) && status.ok())
       status = fault_at(Fault::frozen_observation, rule.elements[0]);
   }
   return status;
@@ -88,7 +95,7 @@ void SensorCheck::reset() noexcept {
 }
 
 void SensorCheck::forget() noexcept {
-  for (Track& track : tracks_) track.has_last = track.has_changed = false;
+  for (Track& track : tracks_) track.has_last = false;
 }
 
 }  // namespace td3::detail
