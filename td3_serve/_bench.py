@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import platform
 import time
 import warnings
@@ -15,9 +16,10 @@ from td3_serve import _core, _crossover as crossover
 from td3_serve._backends import onnx_runtime
 from td3_serve._errors import PolicyError, UsageError
 from td3_serve._observation import Floats, as_floats
+from td3_serve._options import Fallback
 from td3_serve._paced import run_paced
 from td3_serve._policy import Policy
-from td3_serve._runner import Runner
+from td3_serve._runner import Runner, describe_fault
 
 # Contestants take turns in blocks of this many steps: short enough that both meet the same noise,
 # long enough that each runs with its own weights in the cache.
@@ -55,9 +57,39 @@ def read_observations(path: Path, contract: _core.Contract) -> Floats:
     return rows
 
 
+def _runner(policy: Policy, fallback: Fallback = "raise") -> Runner:
+    """Rows are stepped out of their order, so what needs their history must not be a fault."""
+    contract = policy.contract
+    watched = {rule.elements[0] for rule in _core.Rules(contract).frozen}
+    never = 1e8 * contract.period if contract.period else math.inf  # a finite one is still timed
+    terms = {name: never for name, at in contract.observation_terms.items() if at.start in watched}
+    return Runner(policy, fallback, runaway_check=False, frozen_after=terms or None)
+
+
+def _without_faults(policy: Policy, rows: list[Floats]) -> list[Floats]:
+    """A step that the guard refuses runs no policy, so its time would flatter td3."""
+    runner, contract, good, cause = _runner(policy, "hold"), policy.contract, [], ""
+    for number, row in enumerate(rows, 1):
+        runner.reset()
+        runner.step(row)
+        if runner.status:
+            good.append(row)
+        elif not cause:
+            names = contract.observation_names, contract.action_names
+            cause = f"in row {number:,}, {describe_fault(runner.status, *names)}"
+    if not good:
+        raise UsageError(f"every observation is a fault: {cause}")
+    if cause:
+        left_out = len(rows) - len(good)
+        warnings.warn(
+            f"left out {left_out:,} of {len(rows):,} rows as faults: {cause}", stacklevel=3
+        )
+    return good
+
+
 class _Ours:
     def __init__(self, policy: Policy) -> None:
-        self._runner, self._steps = Runner(policy, runaway_check=False), itertools.count()
+        self._runner, self._steps = _runner(policy), itertools.count()
         self.action = np.zeros(policy.contract.action_size, np.float32)
 
     def run(self, rows: list[Floats], times: list[int]) -> None:
@@ -118,9 +150,12 @@ def measure(
     rate: float | None = None,
 ) -> dict[str, Any]:
     """Microseconds per call from Python, the clock's own cost included."""
+    steps = steps or (max(round(2 * rate), 5) if rate else 20_000)
     if observations is None:
         observations = _sample_observations(policy.contract, 1024)
-    rows = list(observations)
+        rows = list(observations)
+    else:
+        rows = _without_faults(policy, list(observations[: max(steps, 1024)]))
     contestants: dict[str, _Ours | _OnnxRuntime] = {"td3": _Ours(policy)}
     if policy.backend != "torchscript":
         try:
@@ -131,7 +166,6 @@ def measure(
             _expect_agreement(policy, rows[:16])
 
     times: dict[str, list[int]] = {name: [] for name in contestants}
-    steps = steps or (max(round(2 * rate), 5) if rate else 20_000)
     block_size = min(_BLOCK, -(-steps // 4)) if rate else _BLOCK
     blocks = [(name, first) for first in range(0, steps, block_size) for name in contestants]
     pacing = {}

@@ -2,11 +2,12 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 from agents import SMALL
 from graphs import imported
-from machines import machine
+from machines import machine, seen
 from programs import td3
 from robots import without_kinds
 from toy_envs import Follow
@@ -93,6 +94,23 @@ def test_only_safety_that_an_older_td3_would_ignore_needs_version_2(
 def test_importing_a_file_of_version_1_again_gives_it_its_kinds(walkers, tmp_path):
     old = without_kinds(walkers("lab"), tmp_path / "old.onnx")
     assert (old.contract.is_legged, imported(old.path).contract.is_legged) == (False, True)
+
+
+def test_an_old_file_without_gains_is_legged_once_a_spec_gives_its_action_a_kind(walkers, tmp_path):
+    old = without_kinds(walkers("go1"), tmp_path / "old.onnx")
+    assert not imported(old.path).contract.is_legged
+    assert imported(old.path, spec='[action]\nkind = "joint_position"').contract.is_legged
+
+
+@pytest.mark.filterwarnings("always:left out")
+def test_bench_leaves_out_a_fall_and_takes_a_gyro_that_stands_still(tmp_path):
+    policy = machine("legged", tmp_path)
+    rows = [seen(policy, gyro=min(step, 2), joint_pos=step / 10) for step in range(30)]
+    np.save(tmp_path / "log.npy", rows + [seen(policy, gravity=[0, 1, 0])] * 10)
+    done = td3("bench", policy.path, "--steps", "100", "--observations", tmp_path / "log.npy")
+    assert "left out 10 of 40 rows as faults: in row 31, the robot is tilted" in " ".join(
+        done.stderr.split()
+    )
 
 
 def test_import_and_inspect_list_the_kinds_and_say_whose_job_damping_is(walkers, tmp_path, capsys):
