@@ -62,6 +62,12 @@ def read_facts(found: Unwrapping) -> EnvFacts:
     )
 
 
+def outline(env: AnyEnv) -> str:
+    """Its class, id and time limit, which tell most envs apart."""
+    spec, kind = attribute(env, "spec"), type(getattr(env, "unwrapped", env)).__name__
+    return f"{kind} {getattr(spec, 'id', None)} {getattr(spec, 'max_episode_steps', None)}"
+
+
 def registered_id(found: Unwrapping) -> str | None:
     """The id of an env object, if `gymnasium.make(id)` would give the same env."""
     env = found.env

@@ -23,11 +23,11 @@ class Best:
     """An untrained actor is the best only until a trained one has been evaluated."""
 
     def __init__(
-        self, path: Path, config: Config, has_own_rewards: bool, has_eval_env: bool
+        self, path: Path, config: Config, has_own_rewards: bool, eval_env: str | None
     ) -> None:
         self._path, self._config = path, config
         self._terms: dict[str, Any] = {name: getattr(config, name) for name in _TERMS}
-        self._terms |= {"beneath_normalize_reward": has_own_rewards, "eval_env": has_eval_env}
+        self._terms |= {"beneath_normalize_reward": has_own_rewards, "eval_env": eval_env or False}
         self._has_warned = False
         # Whether it is trained, its score and its return.
         self._rank = False, -math.inf, -math.inf
@@ -46,9 +46,7 @@ class Best:
         self._its_terms |= {
             name: getattr(trained.config, name) for name in _TERMS if "terms" not in state
         }
-        # Nothing shows whether an eval_env is the one of last time.
-        may_differ = self._its_terms != self._terms or self._terms["eval_env"]
-        if may_differ and self._config.eval_episodes:
+        if self._its_terms != self._terms and self._config.eval_episodes:
             if self._is_comparable(result := evaluate(trained)):
                 self._keep(trained, result)
             else:

@@ -17,7 +17,7 @@ from td3_train._config.schema import Config
 from td3_train._config.settings import Settings, amend, merge, read_settings, resolve, to_toml
 from td3_train._data.datasets import load_transitions
 from td3_train._envs.batch import EnvBatch
-from td3_train._envs.facts import read_facts, registered_id
+from td3_train._envs.facts import outline, read_facts, registered_id
 from td3_train._envs.forms import (
     AnyEnv,
     env_count,
@@ -222,8 +222,9 @@ class Setup:
         return None if share_a_robot(made[0], envs.env) else batch_for(state.interface, made)
 
     def _loop(self, state: AgentState, envs: EnvBatch, name: str | None) -> Loop:
-        config, has_eval_env = state.config, self.eval_env is not None
-        best = Best(self.folder / run_folder.BEST, config, envs.has_own_rewards, has_eval_env)
+        config, judges = state.config, None if state.config.workers else self._judges(state, envs)
+        eval_env = outline(judges.env) if judges and self.eval_env is not None else None
+        best = Best(self.folder / run_folder.BEST, config, envs.has_own_rewards, eval_env)
         if config.workers:
             return Loop(
                 state,
@@ -236,7 +237,7 @@ class Setup:
         if self.address:
             raise UsageError("--address is where the workers run. Give their number in --workers")
         collector = Collector(envs, state.act, config.seed, config.replay_episode)
-        return Loop(state, collector, self._judges(state, envs), best, self.folder, self.reporter)
+        return Loop(state, collector, judges, best, self.folder, self.reporter)
 
     def _workers(self, state: AgentState, name: str | None, envs: int) -> "WorkerPool":
         if name is None or self.own_env is not None or self.eval_env is not None:

@@ -146,9 +146,10 @@ def test_an_evaluation_that_lacks_the_number_is_behind_those_that_have_it(short_
     assert best_step(run) == 40
 
 
-def test_with_an_eval_env_the_best_is_evaluated_again_at_a_resume(short_run):
-    short_run(Clock(), eval_env=Scripted([-900]))
-    assert best_step(short_run(Clock(), eval_env=Scripted([-3, -4]), resume=True, steps=80)) == 60
+def test_on_another_eval_env_the_best_is_evaluated_again(short_run):
+    short_run(Clock(), eval_env=Clock(50))
+    run = short_run(Clock(), eval_env=Scripted([-3, -4]), resume=True, steps=80)
+    assert (best_step(run), run.best_return) == (60, -3)
 
 
 def test_an_untrained_actor_that_scores_best_is_named_and_not_exported(short_run):
