@@ -48,6 +48,8 @@ class Collector:
         if self._traces and self.envs.device is HOST:
             for row, env in enumerate(steps.envs.tolist()):
                 self._traces[env].add(steps, row)
+                if steps.ended[row]:
+                    del self._traces[env]
         steps = steps.only(slice(most)) if len(steps.envs) > most else steps
         return [steps] if len(steps.envs) else []
 
@@ -75,9 +77,9 @@ class Collector:
     def capture(self) -> tuple[dict[str, Any], Arrays]:
         numbers, arrays = [], Arrays()
         for env, trace in sorted(self._traces.items()):
-            if trace.can_be_replayed:
+            if own := trace.arrays():
                 numbers.append([env, trace.number])
-                arrays |= within(f"trace.{env}", trace.arrays())
+                arrays |= within(f"trace.{env}", own)
         return {"starts": self._starts, "traces": numbers}, arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:

@@ -4,7 +4,7 @@ checkpoint holds the running episode's actions, which bring a deterministic env 
 
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from td3_train._envs.batch import Steps
 from td3_train._envs.singles import SingleEnvs
 
-_LONGEST = 100_000
+_LONGEST, _MOST_WAITING = 100_000, 1000
 
 
 def _fingerprint(observation: NDArray[Any], reward: float = 0.0) -> int:
@@ -27,21 +27,26 @@ class Trace:
     actions: list[NDArray[Any]]
     # Of the first observation, and then of each step's observation and reward.
     fingerprints: list[int]
-    has_ended: bool = False
-
-    @property
-    def can_be_replayed(self) -> bool:
-        return 0 < len(self.actions) <= _LONGEST and not self.has_ended
+    # Steps with this env's row in them. Most episodes end before a checkpoint needs their trace.
+    waiting: list[tuple[Steps, int]] = field(default_factory=list)
 
     def add(self, steps: Steps, row: int) -> None:
-        if not self.actions:
-            self.fingerprints = [_fingerprint(steps.obs[row])]
-        if len(self.actions) <= _LONGEST:
-            self.actions.append(steps.action[row])
+        if len(self.waiting) == _MOST_WAITING:
+            self._take_in()
+        self.waiting.append((steps, row))
+
+    def _take_in(self) -> None:
+        for steps, row in self.waiting if len(self.actions) <= _LONGEST else ():
+            self.fingerprints = self.fingerprints or [_fingerprint(steps.obs[row])]
             self.fingerprints.append(_fingerprint(steps.next_obs[row], steps.reward[row]))
-        self.has_ended = steps.ended[row]
+            self.actions.append(steps.action[row].copy())
+        self.waiting.clear()
 
     def arrays(self) -> dict[str, NDArray[Any]]:
+        """Empty if it cannot be replayed."""
+        self._take_in()
+        if not 0 < len(self.actions) <= _LONGEST:
+            return {}
         actions = np.array([action.ravel() for action in self.actions])
         return {"actions": actions, "fingerprints": np.array(self.fingerprints, np.int64)}
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,12 +67,15 @@ class LossLog:
         self._slots = dict(zip(_NAMES, slots, strict=True))
         # On a GPU this stops the optimisers, until the host has learnt of it.
         self.halted = None if self._waits else halted
-        self._on_host = self._values.numpy() if self._waits else np.empty(0, np.float32)
+        self._on_host = [math.nan] * len(_NAMES)
         self._halts = 0
         self._watched: gpu.Download | None = None
 
     def note(self, name: str, value: Tensor) -> None:
-        self._slots[name].copy_(value.detach())
+        if self._waits:
+            self._on_host[_NAMES.index(name)] = value.item()
+        else:
+            self._slots[name].copy_(value.detach())
 
     def note_loss(self, name: str, loss: Tensor) -> None:
         self.note(name, loss)
@@ -84,14 +86,15 @@ class LossLog:
 
     def note_numbers(self, *values: float) -> None:
         """In the order of `Losses`, from the CPU."""
-        for name, value in zip(_NAMES, values, strict=False):
-            _expect_finite(name, value)
+        if not math.isfinite(sum(values)):
+            for name, value in zip(_NAMES, values, strict=False):
+                _expect_finite(name, value)
         self._on_host[: len(values)] = values
 
     def read(self, actors: int) -> Losses:
         """With the losses of that many actors."""
         if self.halted is None:
-            return Losses(*self._on_host.tolist()[: 2 + actors])
+            return Losses(*self._on_host[: 2 + actors])
         # A caller who never looks at the losses must hear of a halt too.
         if self._watched and self._watched.has_arrived():
             watched, self._watched = self._watched, None

@@ -4,7 +4,9 @@ import os
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from td3_train import train
 
 GO1 = Path(os.environ.get("TD3_TEST_POLICIES", "../shared/policies")).parent / "robots" / "go1.xml"
-_STEPS_AN_UPDATE = 1024
+_STEPS_AN_UPDATE = 10_240
 
 
 class Quadrupeds(VectorEnv[Any, Any, Any]):
@@ -32,6 +34,7 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         self._batch, self._home = Batch(model, count, nthread=1), model.key_qpos[0]
         self._qpos, self._qvel, self._ctrl = map(self._batch.bind, ("qpos", "qvel", "ctrl"))
         self._substeps, self._age = round(0.02 / model.opt.timestep), np.zeros(count, int)
+        self.seconds = 0.0  # in `step`
         self.num_envs, self.single_action_space = count, Box(-1, 1, (12,))
         sizes = {"state": 31, "privileged_state": 37}
         self.single_observation_space = Dict({n: Box(-np.inf, np.inf, (sizes[n],)) for n in sizes})
@@ -48,6 +51,7 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         return self._observe(), {}
 
     def step(self, actions: Any) -> Any:
+        start = time.perf_counter()
         self._ctrl[:] = self._home[7:] + 0.5 * actions
         self._batch.step(nstep=self._substeps)
         self._age += 1
@@ -55,7 +59,9 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         info = {"final_obs": self._observe(), "upright": upright}
         terminated, truncated = upright < 0.3, self._age == 300
         self._restart(terminated | truncated)
-        return self._observe(), upright, terminated, truncated, info
+        observation = self._observe()
+        self.seconds += time.perf_counter() - start
+        return observation, upright, terminated, truncated, info
 
 
 def _bare(env: VectorEnv[Any, Any, Any], steps: int) -> None:
@@ -98,7 +104,7 @@ def _rates(ways: dict[str, Callable[[int], None]], steps: int, turns: int) -> di
     """Steps a second. They take turns, so that they meet the same noise."""
     rates: dict[str, list[float]] = {name: [] for name in ways}
     for run in ways.values():
-        run(4096)  # for what they import
+        run(2 * _STEPS_AN_UPDATE)  # for what they import
     for _ in range(turns):
         for name, run in ways.items():
             start = time.perf_counter()
@@ -110,23 +116,20 @@ def _rates(ways: dict[str, Callable[[int], None]], steps: int, turns: int) -> di
 def quadrupeds(turns: int) -> dict[str, Any]:
     if not GO1.is_file():
         raise SystemExit(f"there is no {GO1}. Set TD3_TEST_POLICIES")
-    env = Quadrupeds(256)
+    env, shares = Quadrupeds(256), defaultdict[str, list[float]](list)
     memory = {"normalize_observations": True, "history": 3, "n_step": 3}
-    rates = _rates(
-        {
-            "bare env": lambda steps: _bare(env, steps),
-            "td3": lambda steps: _td3(env, steps),
-            "td3 with a normaliser, history and 3-step returns": lambda steps: _td3(
-                env, steps, **memory
-            ),
-        },
-        51_200,
-        turns,
-    )
-    return {
-        "steps_per_second": rates,
-        "share_of_bare": {n: r / rates["bare env"] for n, r in rates.items()},
-    }
+
+    def td3(name: str, settings: dict[str, Any], steps: int) -> None:
+        """The physics' cost depends on the actions, so the bare rate is taken within the run."""
+        env.seconds, start = 0, time.perf_counter()
+        _td3(env, steps, **settings)
+        shares[name].append(env.seconds / (time.perf_counter() - start))
+
+    ways = {"td3": {}, "td3 with a normaliser, history and 3-step returns": memory}
+    runs = {name: partial(td3, name, settings) for name, settings in ways.items()}
+    rates = _rates({"random actions alone": partial(_bare, env), **runs}, 102_400, turns)
+    medians = {name: statistics.median(each[1:]) for name, each in shares.items()}
+    return {"steps_per_second": rates, "share_of_the_bare_rate": medians}
 
 
 def pendulums(turns: int) -> dict[str, Any]:
