@@ -44,16 +44,13 @@ class AgentState:
         self.experience = experience = Experience(config, interface, self._gpu or HOST)
         sizes = experience.inputs.size, experience.critic_input_size, interface.actions.size
         self.learner = Learner(*sizes, config, self.device)
-        fastest = CudaGraphExecutor if is_on_gpu else NativeExecutor
-        lacks = fastest.lacks(config, interface) if config.executor == "auto" else []
-        self.executor = (fastest if config.executor == "auto" and not lacks else Executor)(
-            self.learner, experience
-        )
+        wanted: type[Executor] = CudaGraphExecutor if is_on_gpu else NativeExecutor
+        wanted = wanted if config.executor == "auto" else Executor
+        lacks = " and ".join(wanted.lacks(config, interface))
+        self.executor = (Executor if lacks else wanted)(self.learner, experience)
         # For the user, if the executor is not the one that was to be expected.
-        self.notice = (
-            lacks
-            and f"The update runs in torch: the {fastest.name} executor lacks {' and '.join(lacks)}"
-        )
+        notice = f"The update runs in torch: the {wanted.name} executor lacks {lacks}"
+        self.notice = notice if lacks else None
         self.steps = self.logged = 0
         self._actor_names = list(ACTORS)[: 1 + config.optimistic_actor]
         self.datasets: list[dict[str, Any]] = []
@@ -74,16 +71,10 @@ class AgentState:
 
     def act(self, slots: Indices, rows: Rows, explores: bool = True) -> Rows:
         """In the env's units, in float64."""
-        rows = self._workable(rows)
-        self._expect_finite(
-            "the observation (obs)", slots, rows, self.interface.stored_observations.names
-        )
-        is_warming_up = explores and self.warmup_left > 0
-        actors = (
-            []
-            if is_warming_up
-            else [partial(self._unit_actions, name) for name in self._actor_names]
-        )
+        rows, names = self._workable(rows), self.interface.stored_observations.names
+        self._expect_finite("the observation (obs)", slots, rows, names)
+        acting = () if explores and self.warmup_left > 0 else self._actor_names
+        actors = [partial(self._unit_actions, name) for name in acting]
         try:
             return self.explorer.act(slots, rows, actors, explores)
         except TrainingError as error:
@@ -95,17 +86,15 @@ class AgentState:
 
     def _unit_actions(self, which: str, inputs: Rows) -> Rows:
         if normalizer := self.experience.normalizer():
-            inputs = normalizer.picked(self.experience.buffer.columns["obs"]).on(device_of(inputs))(
-                inputs
-            )
+            own = normalizer.picked(self.experience.buffer.columns["obs"])
+            inputs = own.on(device_of(inputs))(inputs)
         return self.executor.act(which, inputs)
 
     def store(self, steps: Steps) -> None:
         """`steps.envs` are slots. NaN or infinity is refused, and changes nothing."""
         if device_of(steps.obs) is not HOST:
-            steps = steps._replace(
-                **{n: self._workable(getattr(steps, n)) for n in ("obs", "action", "next_obs")}
-            )
+            obs, action, after = map(self._workable, (steps.obs, steps.action, steps.next_obs))
+            steps = steps._replace(obs=obs, action=action, next_obs=after)
         slots, names = steps.envs, self.interface.stored_observations.names
         self._expect_finite("the observation (next_obs)", slots, steps.next_obs, names)
         if not sum(map(abs, steps.reward.tolist())) < 1e38:  # the buffer rounds it to float32

@@ -161,7 +161,9 @@ def merged(parts: Sequence[tuple[Any, Info | None]], count: int) -> Info | None:
 def of_vector_env(info: Any, ended: Flags) -> Info | None:
     """Where an env was reset in the same step, the step's own numbers are in `final_info`."""
     if isinstance(info, list):
-        return of_single_envs([each.get("final_info", each) for each in info])
+        return of_single_envs(
+            [each.get("final_info", each) if isinstance(each, Mapping) else {} for each in info]
+        )
     numbers = _of_batch(info, len(ended))
     if not (ended.any() and isinstance(info, Mapping) and "final_info" in info):
         return numbers

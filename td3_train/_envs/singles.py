@@ -53,20 +53,32 @@ class SingleEnvs(EnvBatch):
 
     def step(self, envs: Indices, actions: Rows) -> Steps:
         before, actions = self.observe(envs), self._actions.for_env(self.device.put(actions))
-        given, rewards, flags, notes = actions.reshape(-1, *self._actions.shape), [], [], []
+        given, rewards, notes = actions.reshape(-1, *self._actions.shape), [], []
+        # By row, and only for the few that have one.
+        own: dict[int, float] = {}
+        endings: dict[int, Any] = {}
         for i, env in enumerate(envs.tolist()):
             member, action = self._members[env], self._as_env_takes(given[i, ...])
             observation, reward, *ends, info = five(member.env.step(action))
             self._rows[env], reward = self._row(observation), _number(reward, "reward")
             if type(ends[0]) is not bool or type(ends[1]) is not bool:
                 ends = [_number(ends[0], "terminated") != 0, _number(ends[1], "truncated") != 0]
-            own = member.own_rewards([reward])[0] if member.own_rewards else reward
-            self.is_running[env] = not (has_ended := ends[0] or ends[1])
-            rewards.append((reward, own))
-            flags.append((*ends, has_ended, False))
+            rewards.append(reward)
+            if member.own_rewards:
+                own[i] = member.own_rewards([reward])[0]
+            if ends[0] or ends[1]:
+                self.is_running[env], endings[i] = False, ends
             notes.append(info)
-        earned, flagged, after = np.array(rewards).T, np.array(flags).T, self.observe(envs)
-        outcome = earned[0], after, flagged[0], flagged[1], flagged[2], flagged[3], earned[1]
+        earned = own_rewards = np.array(rewards)
+        if own:
+            own_rewards = np.array([own.get(*each) for each in enumerate(rewards)])
+        terminated = truncated = ended = none = np.zeros(len(envs), bool)
+        if endings:
+            terminated, truncated = np.array(
+                [endings.get(i, (0, 0)) for i in range(len(envs))], bool
+            ).T
+            ended = terminated | truncated
+        outcome = earned, self.observe(envs), terminated, truncated, ended, none, own_rewards
         numbers = infos.of_single_envs(notes) if any(notes) else None
         return Steps(envs, before, actions, *outcome, numbers)
 

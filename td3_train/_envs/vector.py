@@ -42,7 +42,9 @@ def _clear_due_resets(env: Any, seed: int) -> None:
 def _final_observations(info: Any) -> Any:
     """A batch like the observations, a list with None for the envs that go on, or None."""
     for key in ("final_obs", "final_observation"):
-        if isinstance(info, list) and any(key in each for each in info):
+        if isinstance(info, list) and any(
+            isinstance(each, Mapping) and key in each for each in info
+        ):
             return [each.get(key) for each in info]
         if isinstance(info, Mapping) and key in info:
             return info[key]

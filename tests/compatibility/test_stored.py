@@ -12,13 +12,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from agents import buffer_of
-from graphs import episode
+from agents import buffer_of, small_agent
+from graphs import episode, normal
 from mid_episode import feed
 from programs import td3
 
 from td3_serve import Fault, Policy, PolicyError, UsageError, read_recording
 from td3_train import Agent, export, sweep, train
+from td3_train._agent.agent import state_of
+from td3_train._data.datasets import read_transitions
 from td3_train._evaluate.plot import curves
 from td3_train._sweeps.record import Record
 
@@ -134,3 +136,18 @@ def test_more_seeds_of_the_sweep_get_the_settings_that_it_began_with(stored):
         0,
         ("*",),
     )
+
+
+def test_a_log_that_an_earlier_run_has_read_is_told_from_another_of_its_length():
+    logs = [
+        {"obs": normal(9, 1), "action": np.tanh(normal(9, seed=n)), "reward": normal(9)}
+        for n in (0, 1)
+    ]
+    logs = [log | {"next_obs": log["obs"], "terminated": np.zeros(9)} for log in logs]
+    (agent := small_agent()).add_data(logs[0])
+    state = state_of(agent)
+    state.datasets = [{"rows": 9}]  # all that version 1 tells
+    assert [state.has_logged(read_transitions(log, state.interface)) for log in logs] == [
+        True,
+        False,
+    ]
