@@ -1,4 +1,4 @@
-// td3_train._update. It is private: td3_train/_learn/native.py wraps it, and _update.pyi describes it.
+// td3_train._update. It is private: _learn/native.py wraps it, and _update.pyi describes it.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
