@@ -329,7 +329,8 @@ class Resolver {
 
 Gain gain_named(std::string_view name) {
   std::string word;
-  for (const unsigned char letter : name) {
+  for (const char each : name) {
+    const auto letter = static_cast<unsigned char>(each);
     if (letter != '_' && letter != '-' && letter != ' ') word += char(std::tolower(letter));
   }
   for (const std::string_view prefix : {"default", "joint", "motor", "dof"}) {
