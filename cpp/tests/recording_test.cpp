@@ -159,5 +159,5 @@ TEST_CASE("a recording needs record_steps, and never overwrites a file") {
   CHECK_THROWS_WITH(td3::Runner(amplifier()).dump(file.path), doctest::Contains("record_steps"));
   const td3::Runner runner(amplifier(), keeping(8));
   runner.dump(file.path);
-  CHECK_THROWS_WITH(td3::Recorder(runner, file.path), doctest::Contains("never overwrites"));
+  CHECK_THROWS_WITH((void)td3::Recorder(runner, file.path), doctest::Contains("never overwrites"));
 }
