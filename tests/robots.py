@@ -12,7 +12,6 @@ from graphs import imported, saved
 from real_policies import FOLDER
 
 from td3_serve import Policy
-from td3_train._agent.agent import state_of
 from td3_train._exporters.contract import write_entries
 
 DEPLOY, ROBOTS = FOLDER.parent / "deploy", FOLDER.parent / "robots"
@@ -88,7 +87,7 @@ class Robot:
     def __init__(self, name, contract):
         self.model = model = mujoco.MjModel.from_xml_path(str(ROBOTS / WALKS[name][0]))
         self.data, self.period = mujoco.MjData(model), model.opt.timestep
-        self.command, self.noise, state_of(self).random = np.zeros(3), 0, np.random.default_rng(0)
+        self.command, self.noise, self._random = np.zeros(3), 0, np.random.default_rng(0)
         self._terms = list(contract.observation_terms)
         self._joints = np.array([_joint_names(model).index(n) for n in contract.action_names])
         self._motors = np.argsort(model.actuator_trnid[:, 0])[self._joints]
@@ -121,7 +120,7 @@ class Robot:
             "clock": (np.array([np.sin(phase), np.cos(phase)]), 0),
         }
         return {
-            name: value + self.noise * spread * state_of(self).random.standard_normal(len(value))
+            name: value + self.noise * spread * self._random.standard_normal(len(value))
             for names, (value, spread) in sensors.items()
             for name in names.split()
             if name in self._terms

@@ -138,7 +138,7 @@ class Nudge(Follow):
     ],
 )
 def test_trainings_export_has_the_envs_kinds_or_the_settings(tmp_path, env, setting, kind):
-    run = train(env(), steps=20, out=tmp_path / "run", **SMALL, action_kinds=setting)
+    run = train(env(), steps=60, out=tmp_path / "run", **SMALL, action_kinds=setting)
     policy = Policy(export(run, tmp_path / "p.onnx"))
     assert policy.contract.action_kinds == [kind]
     assert version(policy) == ("2" if kind == "gripper" else "1")
