@@ -46,7 +46,8 @@ def every_function():
         "i = ArgMax x",
         "Mod = Mod i two",
         "Pick = Gather x i",
-        "Norm = LayerNormalization x big",
+        "row = Gather big two",
+        f"Norm = LayerNormalization x {'big' if OPSET > 21 else 'row'}",
     ]
     nodes = nodes_of(*lines)
     results = [node.output[0] for node in nodes if node.output[0][0].isupper()]

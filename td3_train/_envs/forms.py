@@ -88,7 +88,9 @@ def autoreset_mode(env: Any) -> AutoresetMode:
         env = env.env
     # The attribute comes first: some gymnasium versions share `metadata` between vector envs.
     own = None if isinstance(env, VectorWrapper) else getattr(env, key, None)
-    mode = own or getattr(env, "metadata", {}).get(key)
+    metadata = getattr(env, "metadata", {})
+    is_inherited = metadata is gymnasium.Env.metadata and not isinstance(env, VectorEnv)
+    mode = own or (None if is_inherited else metadata.get(key))
     if mode is None and isinstance(env, VectorEnv):
         raise UsageError(
             "the vector env does not say how it resets, so its episodes' ends cannot be read. "
