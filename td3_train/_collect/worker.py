@@ -58,15 +58,10 @@ class Worker:
     """Failures are returned, so that the learner can tell them from the loss of a process."""
 
     def __init__(self, config: Config, interface: Interface, shipment: Shipment, seed: int) -> None:
-        self._config, self._interface, self._shipment, self._seed = (
-            config,
-            interface,
-            shipment,
-            seed,
-        )
+        self._config, self._interface = config, interface
+        self._shipment, self._seed = shipment, seed
         self._explorer = Explorer(config, interface, np.random.default_rng(seed))
         self._closing = ExitStack()
-        self._collector: Collector | None = None
         self._judges: EnvBatch | None = None
         # There are none during the warm-up.
         self._actors: Sequence[Actor] = ()
@@ -78,7 +73,7 @@ class Worker:
         try:
             for _ in range(0 if self._failure else self._config.worker_steps):
                 self._actors = actors if random_transitions <= 0 else ()
-                for steps in self._collecting().collect(self._collecting().count):
+                for steps in self._collector.collect(self._collector.count):
                     self._explorer.end(steps.envs[steps.ended])
                     batches.append(steps)
                     random_transitions -= len(steps.envs)
@@ -95,8 +90,8 @@ class Worker:
             if self._failure:
                 return self._failure
             envs = self._judges = self._judges or self._open(min(episodes, self._config.num_envs))
-            if share_a_robot(envs.env, (collector := self._collecting()).envs.env):
-                self._give_up_episodes(collector)
+            if share_a_robot(envs.env, self._collector.envs.env):
+                self._give_up_episodes()
             return Episodes(episodes, max_steps).run(envs, ActorController(actor, envs.count), seed)
         except Exception as error:
             return _as_ours(error)
@@ -104,26 +99,26 @@ class Worker:
     def close(self) -> None:
         self._closing.close()
 
-    def _give_up_episodes(self, collector: Collector) -> None:
-        collector.stop()
-        self._explorer.end(np.arange(collector.count))
+    def _give_up_episodes(self) -> None:
+        self._collector.stop()
+        self._explorer.end(np.arange(self._collector.count))
         self._has_gap = True
 
     def _open(self, count: int) -> EnvBatch:
         return batch_for(self._interface, self._maker.several(count))
 
-    def _collecting(self) -> Collector:
-        if self._collector is None:
-            self._collector = Collector(self._open(self._config.num_envs), self._act, self._seed)
-            self._explorer.reserve(self._collector.count)
-        return self._collector
+    @cached_property
+    def _collector(self) -> Collector:
+        envs = self._open(self._config.num_envs)
+        self._explorer.reserve(envs.count)
+        return Collector(envs, self._act, self._seed)
 
     @cached_property
     def _maker(self) -> EnvMaker:
         return EnvMaker(self._shipment.open(), self._config.env_kwargs, self._closing)
 
     def _act(self, envs: Indices, rows: Rows) -> Rows:
-        if self._collecting().envs.device is not HOST:
+        if self._collector.envs.device is not HOST:
             raise UsageError("an env on a GPU is stepped where the learner is. Use no workers")
         if first_non_finite(rows):
             raise TrainingError("the observation is NaN or infinite")

@@ -42,19 +42,17 @@ class Best:
         trained, state = TrainedActor.load(self._path), read_state(self._path)
         self.mean_return = earned = state["eval_return"]
         self._rank = trained.is_trained, state.get("score", earned), earned
-        self._its_terms = dict.fromkeys(self._terms, False) | state.get("terms", {})
-        self._its_terms |= {
-            name: getattr(trained.config, name) for name in _TERMS if "terms" not in state
-        }
+        own = state.get("terms") or {name: getattr(trained.config, name) for name in _TERMS}
+        self._its_terms = dict.fromkeys(self._terms, False) | own
         if self._its_terms != self._terms and self._config.eval_episodes:
             if self._is_comparable(result := evaluate(trained)):
-                self._keep(trained, result)
+                self._keep(trained, result, self._score(result))
             else:
                 cap = self._its_terms["eval_max_steps"]
                 warnings.warn(
                     f"the best checkpoint was evaluated over up to {cap} steps, so returns that "
-                    "are "
-                    f"cut shorter do not compete with it. To choose anew, move {self._path} away",
+                    "are cut shorter do not compete with it. To choose anew, move "
+                    f"{self._path} away",
                     stacklevel=2,
                 )
 
@@ -83,14 +81,14 @@ class Best:
         """Whether it is the best now."""
         if not trained.is_trained:
             self.untrained_return = result.mean_return
-        rank = trained.is_trained, self._score(result), result.mean_return
+        rank = trained.is_trained, (score := self._score(result)), result.mean_return
         is_best = self._its_terms == self._terms and rank >= self._rank
         if is_best:
-            self._keep(trained, result)
+            self._keep(trained, result, score)
         return is_best
 
-    def _keep(self, trained: TrainedActor, result: Evaluation) -> None:
-        score, self.mean_return = self._score(result), result.mean_return
+    def _keep(self, trained: TrainedActor, result: Evaluation, score: float) -> None:
+        self.mean_return = result.mean_return
         self._rank, self._its_terms = (trained.is_trained, score, result.mean_return), self._terms
         state = {"eval_return": result.mean_return, "score": score, "terms": self._terms}
         write_checkpoint(self._path, trained.description() | state, trained.arrays)
