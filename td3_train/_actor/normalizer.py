@@ -19,6 +19,10 @@ class Normalizer(NamedTuple):
     divisor: Rows
     limit: Rows
 
+    @classmethod
+    def identity(cls, size: int) -> "Normalizer":
+        return cls(*_UNCHANGED.repeat(size, 1))
+
     @np.errstate(over="ignore")
     def __call__(self, rows: Rows) -> Rows:
         scaled = (rows - self.mean) / self.divisor

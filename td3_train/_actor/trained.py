@@ -1,16 +1,19 @@
 """An actor with the run that made it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from td3_serve._errors import UsageError
+from td3_serve._observation import Floats
 from td3_train._actor.actor import Actor, Inputs, dense_layers
 from td3_train._config.schema import DESCRIPTIVE, Config
 from td3_train._config.settings import amend, read_settings
-from td3_train._data.statistics import RunningStatistics
+from td3_train._data.scaling import Scaling
 from td3_train._envs.interface import Interface
 from td3_train._run import folder as run_folder
 from td3_train._run.checkpoint import Arrays, Checkpoint, open_checkpoint
@@ -18,15 +21,21 @@ from td3_train._run.checkpoint import Arrays, Checkpoint, open_checkpoint
 _INTERFACE = TypeAdapter(Interface)
 # What users call each actor, and the name of its network.
 ACTORS = {"main": "actor", "optimistic": "optimistic_actor"}
+# The array of the actor's raw inputs on some of its newest steps.
+RECENT_INPUTS = "statistics.recent_inputs"
+_DRAWS = 256
 
 
-def describe(config: Config, interface: Interface, steps: int, updates: int) -> dict[str, Any]:
+def describe(
+    config: Config, interface: Interface, steps: int, updates: int, time_limit: int
+) -> dict[str, Any]:
     """The part of a checkpoint's state that every checkpoint has."""
     return {
         "config": config.model_dump(mode="json"),
         "interface": _INTERFACE.dump_python(interface, mode="json"),
         "steps": steps,
         "updates": updates,
+        "time_limit": time_limit,
     }
 
 
@@ -52,6 +61,8 @@ class TrainedActor:
     steps: int
     updates: int
     which: str = "main"
+    # The steps after which training restarts an episode, or 0.
+    time_limit: int = 0
 
     def __post_init__(self) -> None:
         network_name(self.which, self.config)
@@ -59,26 +70,51 @@ class TrainedActor:
     @classmethod
     def load(cls, path: Path, which: str = "main") -> "TrainedActor":
         with open_checkpoint(path) as checkpoint:
-            owners = (*ACTORS.values(), "statistics")
-            arrays = {n: checkpoint[n] for n in checkpoint.names if n.partition(".")[0] in owners}
+            arrays = checkpoint.groups(*ACTORS.values(), "statistics", "scaling")
             counts = checkpoint.state["steps"], checkpoint.state["updates"]
-            return cls(checkpoint.config, read_interface(checkpoint), arrays, *counts, which)
+            interface, limit = read_interface(checkpoint), checkpoint.state.get("time_limit", 0)
+            return cls(checkpoint.config, interface, arrays, *counts, which, limit)
 
     @property
     def is_trained(self) -> bool:
         return self.updates >= self.config.policy_delay
 
+    @cached_property
+    def scaling(self) -> Scaling:
+        scaling = Scaling(self.interface.stored_observations.size, self.config)
+        scaling.restore(self.arrays)
+        scaling.statistics.flush()
+        return scaling
+
     @property
-    def statistics(self) -> RunningStatistics:
-        statistics = RunningStatistics(self.interface.stored_observations.size, self.config)
-        statistics.restore(self.arrays)
-        statistics.flush()
-        return statistics
+    def usual_range(self) -> Floats:
+        """Low and high of the stored observations, without their outliers."""
+        scaling = self.scaling
+        ends = np.where(scaling.has_outlier, scaling.usual, scaling.statistics.extremes)
+        return ends[:, :-1].astype(np.float32)
+
+    @property
+    def typical_observations(self) -> Floats:
+        """Spread like those seen in training. Corners of their range would saturate the tanh."""
+        scaling, statistics = self.scaling, self.scaling.statistics
+        moments = (scaling.mean, scaling.divisor), (statistics.mean, statistics.deviation)
+        mean, deviation = np.where(scaling.has_outlier[:-1], *moments)
+        rows = mean + deviation * np.random.default_rng(0).standard_normal((_DRAWS, len(mean)))
+        inside = np.clip(rows, *self.usual_range) if statistics.count[0] > 1 else rows
+        return np.array(inside[:, : self.interface.actor_observations.size], np.float32)
+
+    @property
+    def typical_inputs(self) -> Floats:
+        """Those of its newest steps, where the checkpoint has them."""
+        if len(recent := self.arrays.get(RECENT_INPUTS, ())) > 1:
+            return np.asarray(recent)
+        rows = np.pad(self.typical_observations, ((0, 0), (0, 1)))  # a previous action of zero
+        return rows[:, Inputs.of(self.config, self.interface).columns]
 
     @property
     def actor(self) -> Actor:
         config, name = self.config, ACTORS[self.which]
-        inputs, normalizer = Inputs.of(config, self.interface), self.statistics.normalizer()
+        inputs, normalizer = Inputs.of(config, self.interface), self.scaling.normalizer()
         weights = [
             (self.arrays[f"{name}.weight{i}"], self.arrays[f"{name}.bias{i}"])
             for i in range(len(config.actor_hidden) + 1)
@@ -89,7 +125,7 @@ class TrainedActor:
         )
 
     def description(self) -> dict[str, Any]:
-        return describe(self.config, self.interface, self.steps, self.updates)
+        return describe(self.config, self.interface, self.steps, self.updates, self.time_limit)
 
     def described_by(self, folder: Path) -> "TrainedActor":
         """With the names, period and safe action that its run's config.toml has now."""

@@ -11,7 +11,8 @@ import torch
 
 from td3_serve._errors import UsageError
 from td3_train._actor.history import History
-from td3_train._actor.trained import ACTORS, TrainedActor, describe, read_interface
+from td3_train._actor.trained import ACTORS, RECENT_INPUTS, TrainedActor, describe, read_interface
+from td3_train._agent.reviewer import Reviewer
 from td3_train._arrays import HOST, Indices, Rows, device_of, gpu
 from td3_train._collect.exploration import Explorer
 from td3_train._config.schema import Config, first_update, warmup
@@ -20,7 +21,7 @@ from td3_train._data.datasets import fingerprint
 from td3_train._data.experience import Experience
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
-from td3_train._envs.spaces import first_non_finite
+from td3_train._envs.spaces import first_non_finite, magnitude
 from td3_train._errors import TrainingError, TransitionError
 from td3_train._learn.cuda_graph import CudaGraphExecutor
 from td3_train._learn.executor import Executor
@@ -28,6 +29,9 @@ from td3_train._learn.learner import Learner
 from td3_train._learn.losses import Losses
 from td3_train._learn.native import NativeExecutor
 from td3_train._run.checkpoint import Arrays, Checkpoint, within
+
+# Of the newest transitions, so many are kept with an actor, to see how it acts.
+_KEPT, _NEWEST = 256, 2000
 
 
 class AgentState:
@@ -51,7 +55,10 @@ class AgentState:
         # For the user, if the executor is not the one that was to be expected.
         notice = f"The update runs in torch: the {wanted.name} executor lacks {lacks}"
         self.notice = notice if lacks else None
+        self.reviewer = Reviewer(experience, self.learner, interface.stored_observations.labels)
         self.steps = self.logged = 0
+        # The steps after which training restarts an episode, or 0.
+        self.time_limit = 0
         self._actor_names = list(ACTORS)[: 1 + config.optimistic_actor]
         self.datasets: list[dict[str, Any]] = []
         self._slots: dict[Hashable, int] = {}
@@ -71,8 +78,7 @@ class AgentState:
 
     def act(self, slots: Indices, rows: Rows, explores: bool = True) -> Rows:
         """In the env's units, in float64."""
-        rows, names = self._workable(rows), self.interface.stored_observations.names
-        self._expect_finite("the observation (obs)", slots, rows, names)
+        self._screen("the observation (obs)", slots, rows := self._workable(rows))
         acting = () if explores and self.warmup_left > 0 else self._actor_names
         actors = [partial(self._unit_actions, name) for name in acting]
         try:
@@ -85,9 +91,8 @@ class AgentState:
         return rows if device_of(rows) is HOST else (self._gpu or HOST).put(rows)
 
     def _unit_actions(self, which: str, inputs: Rows) -> Rows:
-        if normalizer := self.experience.normalizer():
-            own = normalizer.picked(self.experience.buffer.columns["obs"])
-            inputs = own.on(device_of(inputs))(inputs)
+        if normalizer := self.experience.normalizers()[1]:
+            inputs = normalizer.on(device_of(inputs))(inputs)
         return self.executor.act(which, inputs)
 
     def store(self, steps: Steps) -> None:
@@ -95,11 +100,12 @@ class AgentState:
         if device_of(steps.obs) is not HOST:
             obs, action, after = map(self._workable, (steps.obs, steps.action, steps.next_obs))
             steps = steps._replace(obs=obs, action=action, next_obs=after)
-        slots, names = steps.envs, self.interface.stored_observations.names
-        self._expect_finite("the observation (next_obs)", slots, steps.next_obs, names)
-        if not sum(map(abs, steps.reward.tolist())) < 1e38:  # the buffer rounds it to float32
+        slots, scaling = steps.envs, self.experience.scaling
+        self._screen("the observation (next_obs)", slots, steps.next_obs)
+        if not magnitude(steps.reward) <= scaling.reward_alarm:  # the buffer rounds it to float32
             self._expect_finite("the reward", slots, HOST.floats(steps.reward[:, None], ""), None)
-        self.experience.add(steps)
+            scaling.review_soon()
+        self.experience.add(steps, self.steps + 1)
         if self.explorer.history.is_needed:  # what was really done may differ
             self.explorer.history.follow(self.experience.history, slots)
         if np.count_nonzero(ended := steps.ended):
@@ -109,9 +115,14 @@ class AgentState:
 
     def expect_finite(self, steps: Steps) -> None:
         """What `store` leaves to `act`, for steps that came from elsewhere."""
-        names = self.interface.stored_observations.names
-        self._expect_finite("the observation (obs)", steps.envs, steps.obs, names)
         self._expect_finite("the action", steps.envs, steps.action, None)
+        self._screen("the observation (obs)", steps.envs, steps.obs)
+
+    def _screen(self, what: str, slots: Indices, rows: Rows) -> None:
+        """One comparison finds both what is not finite and what may be an outlier."""
+        if not magnitude(rows) <= self.experience.scaling.observation_alarm:
+            self._expect_finite(what, slots, rows, self.interface.stored_observations.names)
+            self.experience.scaling.review_soon()
 
     def _expect_finite(
         self, what: str, slots: Indices, rows: Rows, names: Sequence[str] | None
@@ -155,20 +166,26 @@ class AgentState:
             raise UsageError(f"the data has {rows:,} transitions: raise buffer_size to hold them")
         self.experience.point_out_other_units(log.action)
         self.experience.add_logged(log)
+        self.experience.scaling.review_soon()
         self.logged += rows
         self.datasets.append({"name": name, "rows": rows, "sha256": fingerprint(log)})
 
     def update(self) -> Losses | None:
         """Makes the updates that the last batch of steps has earned."""
         learning = self.steps + self.logged - first_update(self.config) + 1
-        if learning <= 0 or not len(self.experience.buffer):
+        is_learning = learning > 0 and len(self.experience.buffer) > 0
+        self.reviewer.review_if_due(self.steps, is_learning)
+        if not is_learning:
             return None
         self._updates_owed += self.config.updates_per_step * min(self._last_batch, learning)
         before = self.learner.updates
         while self._updates_owed > 1 - 1e-9:
             self._updates_owed -= 1
             self.executor.update(self.random)
-        return self.learner.losses() if self.learner.updates > before else None
+        return self._losses() if self.learner.updates > before else None
+
+    def _losses(self) -> Losses:
+        return self.learner.losses(self.experience.scaling.reward_divisor)
 
     def update_on(self, batch: Steps) -> Losses:
         """Makes one update on these single steps, which the statistics then include."""
@@ -176,7 +193,7 @@ class AgentState:
         if experience.history.is_needed:
             raise UsageError("single transitions lack the past that this actor sees. Use add_data")
         experience.point_out_other_units(batch.action)
-        experience.statistics.add(batch.obs, batch.next_obs)
+        experience.note_logged(batch)
         numbers = np.array([batch.reward, self.config.gamma * ~batch.terminated], np.float32)[
             ..., None
         ]
@@ -186,15 +203,26 @@ class AgentState:
             "discount": numbers[1],
         }
         rows = np.hstack([fields[name] for name in experience.buffer.columns])
+        self.reviewer.review_if_due(self.steps, True, rows)
         self.executor.learn(rows, self.random)
-        return self.learner.losses()
+        return self._losses()
 
     def trained(self, which: str = "main") -> TrainedActor:
-        arrays = self._weights(*ACTORS.values()) | self.experience.statistics.arrays()
+        arrays = self._weights(*ACTORS.values()) | self.experience.scaling.arrays()
         copies = {name: array.copy() for name, array in arrays.items()}
         return TrainedActor(
-            self.config, self.interface, copies, self.steps, self.learner.updates, which
+            self.config,
+            self.interface,
+            copies | self._recent(),
+            self.steps,
+            self.learner.updates,
+            which,
+            self.time_limit,
         )
+
+    def _recent(self) -> Arrays:
+        rows = self.experience.sample(_KEPT, _NEWEST)
+        return {RECENT_INPUTS: rows[:, self.experience.buffer.columns["obs"]]}
 
     def _weights(self, *owners: str) -> Arrays:
         """Of these networks, or of all with their optimisers."""
@@ -218,8 +246,10 @@ class AgentState:
             "random": self.random.bit_generator.state,
             "experience": experience,
         }
-        arrays |= within("explorer", self.explorer.capture()) | self._weights()
-        description = describe(self.config, self.interface, self.steps, self.learner.updates)
+        arrays |= within("explorer", self.explorer.capture()) | self._weights() | self._recent()
+        description = describe(
+            self.config, self.interface, self.steps, self.learner.updates, self.time_limit
+        )
         return description | {"agent": state}, arrays
 
     @classmethod
@@ -241,5 +271,6 @@ class AgentState:
             state["logged"],
             state["datasets"],
         )
+        agent.time_limit = checkpoint.state.get("time_limit", 0)
         agent._updates_owed, agent._last_batch = state["updates_owed"], state["last_batch"]
         return agent

@@ -26,6 +26,8 @@ class Collector:
     def __init__(self, envs: EnvBatch, act: Act, seed: int, keeps_traces: bool = False) -> None:
         self.envs, self.count, self._act, self._seed = envs, envs.count, act, seed
         self._starts = 0
+        # The steps after which an episode is truncated, or 0; and how many each has had under it.
+        self.time_limit, self._ages = 0, np.zeros(envs.count, np.intp)
         self._keeps_traces = keeps_traces and isinstance(envs, SingleEnvs)
         self._traces: dict[int, Trace] = {}
         # An evaluation that takes some of the envs' next episodes, since it has no envs of its own.
@@ -33,6 +35,7 @@ class Collector:
 
     def _next_seed(self, env: int) -> int:
         self._starts += 1
+        self._ages[env if isinstance(self.envs, SingleEnvs) else slice(None)] = 0
         if self._keeps_traces:
             self._traces[env] = Trace(self._starts, [], [])
         return derived_seed(self._seed, self._starts)
@@ -45,6 +48,8 @@ class Collector:
             steps = self._step_with_guest(envs, rows)
         else:
             steps = self.envs.step(envs, self._act(envs, rows) if len(envs) else None)
+        if self.time_limit:
+            steps = self._truncated(steps)
         if self._traces and self.envs.device is HOST:
             for row, env in enumerate(steps.envs.tolist()):
                 self._traces[env].add(steps, row)
@@ -52,6 +57,23 @@ class Collector:
                     del self._traces[env]
         steps = steps.only(slice(most)) if len(steps.envs) > most else steps
         return [steps] if len(steps.envs) else []
+
+    def _truncated(self, steps: Steps) -> Steps:
+        """A vector env is only reset as a whole, and not while an evaluation runs in it."""
+        here = HOST.index(steps.envs)
+        self._ages[here] += 1
+        if np.count_nonzero(steps.ended):
+            self._ages[steps.envs[steps.ended]] = 0
+        if not np.count_nonzero(is_due := self._ages[here] >= self.time_limit):
+            return steps
+        if isinstance(self.envs, SingleEnvs):
+            self.envs.is_running[steps.envs[is_due]] = False
+        elif self.guest and len(self.guest[0].envs):
+            return steps
+        else:
+            is_due = ~steps.ended
+            self.envs.stop()
+        return steps._replace(truncated=steps.truncated | is_due, ended=steps.ended | is_due)
 
     def _step_with_guest(self, envs: Indices, rows: Rows) -> Steps:
         """The guest's steps are not training's."""
@@ -80,11 +102,12 @@ class Collector:
             if own := trace.arrays():
                 numbers.append([env, trace.number])
                 arrays |= within(f"trace.{env}", own)
-        return {"starts": self._starts, "traces": numbers}, arrays
+        return {"starts": self._starts, "traces": numbers, "ages": self._ages.tolist()}, arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state["collector"]
-        self._starts = state["starts"]
+        self._starts, ages = state["starts"], state.get("ages", [])[: self.count]
+        self._ages[: len(ages)] = ages
         for env, number in state["traces"] if self._keeps_traces else ():
             actions, prints = (checkpoint[f"trace.{env}.{n}"] for n in ("actions", "fingerprints"))
             self._traces[env] = Trace(number, list(actions), prints.tolist())

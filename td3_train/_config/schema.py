@@ -1,5 +1,6 @@
 """Every setting, with its type, range and default. docs/settings.md explains each."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -25,6 +26,16 @@ def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _off_as_zero(value: Any) -> Any:
+    value = _lower_case(value)
+    return 0 if value is False or value in (None, "off", "none", math.inf) else value
+
+
+def _auto_as_none(value: Any) -> Any:
+    return None if isinstance(value, str) and _lower_case(value) == "auto" else value
+
+
+_Auto = BeforeValidator(_auto_as_none)
 _Word = BeforeValidator(_lower_case)
 _List = BeforeValidator(_as_list)
 Real = Annotated[float, BeforeValidator(_not_a_truth_value)]
@@ -54,6 +65,7 @@ class Config(BaseModel):
     env_kwargs: dict[str, JsonValue] = {}
     num_envs: Annotated[Whole, Field(ge=1, le=100_000)] = 1
     steps: PositiveCount = 1_000_000
+    max_episode_steps: Annotated[Count | Literal["auto"], BeforeValidator(_off_as_zero)] = "auto"
     seed: Count = 0
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _Word] = "auto"
     executor: Annotated[Literal["auto", "torch"], _Word] = "auto"
@@ -77,7 +89,7 @@ class Config(BaseModel):
     # The update
     gamma: Annotated[Real, Field(ge=0, le=1)] = 0.99
     n_step: Annotated[Whole, Field(ge=1, le=1000)] = 1
-    reward_scale: Positive = 1.0
+    reward_scale: Annotated[Positive | None, _Auto] = None
     loss: Annotated[Literal["squared", "huber"], _Word] = "squared"
     target_noise: NotNegative = 0.2
     target_noise_clip: NotNegative = 0.5
@@ -106,8 +118,8 @@ class Config(BaseModel):
     # What the actor sees, and what the contract says
     actor_observations: Terms | None = None
     critic_observations: Terms | None = None
-    normalize_observations: bool = False
-    observation_min_std: NotNegative = 1.0
+    normalize_observations: Annotated[bool | None, _Auto] = None
+    observation_min_std: Annotated[NotNegative | None, _Auto] = None
     observation_clip: Positive = 10.0
     history: Annotated[Whole, Field(ge=1, le=256)] = 1
     previous_action: bool = False
@@ -173,4 +185,8 @@ FIXED_AT_START = frozenset(
 
 # For a stored run that lacks a setting: the value by which it was trained, unless that is the
 # default above. A preset has no say in it.
-BEFORE_THE_SETTING: dict[str, JsonValue] = {"observation_min_std": 0.0, "actor_observations": ["*"]}
+BEFORE_THE_SETTING: dict[str, JsonValue] = {
+    "observation_min_std": 0.0,
+    "actor_observations": ["*"],
+    "max_episode_steps": 0,
+}

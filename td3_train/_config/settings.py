@@ -162,6 +162,8 @@ def validate(settings: Mapping[str, Any]) -> Config:
         name = str(problem["loc"][0])
         if name == "device":
             reason = "it should be 'auto', 'cpu', 'cuda' or 'cuda:N'"
+        if Config.model_fields[name].default == "auto" and len(error.errors()) > 1:
+            reason += ", or 'auto'"
         reason = reason.replace("Input should", "it should")
         raise UsageError(f"{name} cannot be {settings[name]!r}: {reason}") from None
 

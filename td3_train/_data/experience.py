@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._observation import Floats
+from td3_serve._observation import Doubles, Floats
 from td3_train._actor.actor import Inputs
 from td3_train._actor.history import History
 from td3_train._actor.normalizer import Normalizer
-from td3_train._arrays import Device, Indices, Rows, device_of
+from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 from td3_train._config.schema import Config
 from td3_train._data.buffer import Fields, ReplayBuffer
-from td3_train._data.statistics import RunningStatistics
+from td3_train._data.scaling import Scaling
 from td3_train._data.windows import Windows
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
@@ -21,6 +21,7 @@ from td3_train._run.checkpoint import Arrays, Checkpoint, within
 # A checkpoint holds the buffer in pieces of this many bytes, and reads one at a time.
 _PIECE_BYTES = 16 << 20
 _EPISODES_AT_ONCE = 4096
+_SAMPLE_ROWS = 2048
 
 
 def _pieces(rows: Floats) -> Arrays:
@@ -39,7 +40,7 @@ def _shared_columns(inputs: Inputs, interface: Interface) -> list[slice]:
 
 
 class Experience:
-    """The buffer, the observations' statistics, and the episodes that are still running.
+    """The buffer, how its rows are scaled, and the episodes that are still running.
 
     The field "obs" has the actor's inputs, and "critic_obs" what only the critics see, both raw.
     """
@@ -59,9 +60,11 @@ class Experience:
         self._elements = np.array([element for each in elements.values() for element in each])
         widths = {name: len(each) for name, each in elements.items() if each}
         self.buffer = ReplayBuffer(config.buffer_size, widths, device)
-        self.statistics = RunningStatistics(size, config)
+        self.scaling = Scaling(size, config)
         self.history, self.windows = self._episodes(0)
-        self._normalizer: tuple[float, Normalizer | None] = -1, None
+        # The statistics' count that they are of, or None if they are out of date.
+        self._normalizers_at: float | None = None
+        self._normalizers: tuple[Normalizer | None, Normalizer | None] = None, None
         self._warned_of_bounds = False
 
     def _episodes(self, count: int) -> tuple[History, Windows]:
@@ -73,13 +76,45 @@ class Experience:
         self.history.reserve(count)
         self.windows.reserve(count)
 
-    def normalizer(self) -> Normalizer | None:
-        """For whole rows of the buffer, by the statistics as they are now."""
-        count = self.statistics.count.item()
-        if self._config.normalize_observations and self._normalizer[0] != count:
-            by_element = self.statistics.normalizer()
-            self._normalizer = count, by_element and by_element.picked(self._elements)
-        return self._normalizer[1]
+    def normalizers(self) -> tuple[Normalizer | None, Normalizer | None]:
+        """For whole rows of the buffer, and for the actor's inputs. None would change nothing."""
+        scaling = self.scaling
+        is_running = self._config.normalize_observations is True
+        count = scaling.statistics.count.item() if is_running else 0
+        if self._normalizers_at != count:
+            self._normalizers_at, by_element = count, scaling.normalizer()
+            whole = by_element and by_element.picked(self._elements)
+            inputs = whole and whole.picked(self.buffer.columns["obs"])
+            if scaling.reward_divisor != 1 or scaling.has_outlier[-1]:
+                whole = self._with_rewards(whole or Normalizer.identity(len(self._elements)))
+            self._normalizers = whole, inputs
+        return self._normalizers
+
+    def _with_rewards(self, normalizer: Normalizer) -> Normalizer:
+        scaling, column = self.scaling, self.buffer.columns["return"]
+        normalizer.divisor[column] = scaling.reward_divisor
+        if scaling.has_outlier[-1]:
+            normalizer.limit[column] = scaling.peak_reward / scaling.reward_divisor
+        return normalizer
+
+    def sample(self, most: int, of_newest: int | None = None) -> Floats:
+        """Distinct rows of the buffer, on the host. It draws on no random state."""
+        buffer, random = self.buffer, np.random.default_rng(self.buffer.added)
+        among = min(of_newest or len(buffer), len(buffer))
+        ages = random.choice(among, min(most, among), replace=False)
+        buffer.flush()
+        places = buffer.device.put((buffer.added - 1 - ages) % buffer.capacity)
+        return HOST.put(buffer.take(places))  # type: ignore[no-any-return]
+
+    def review(self, has_learnt: bool, rows: Floats | None = None) -> None:
+        """Of the scaling: on these rows of single steps, or else on some of the buffer's."""
+        config, at = self._config, self.buffer.columns
+        steps = 1 if rows is not None else (config.gamma ** np.arange(config.n_step)).sum()
+        sample: Doubles = (self.sample(_SAMPLE_ROWS) if rows is None else rows).astype(float)
+        end = self.inputs.frames * self._actors
+        newest = sample[:, end - self._actors : end], sample[:, at.get("critic_obs", slice(0))]
+        self.scaling.review(np.hstack(newest), sample[:, at["return"].start] / steps, has_learnt)
+        self._normalizers_at = None
 
     def to_unit(self, actions: Rows) -> Rows:
         unit = self._actions.clip_unit(self._actions.to_unit(actions))
@@ -106,8 +141,12 @@ class Experience:
             fields["next_critic_obs"] = steps.next_obs[:, actors:]
         return fields
 
-    def add(self, steps: Steps) -> None:
-        """A step whose next observation is lost is left out: its episode ends one earlier."""
+    def add(self, steps: Steps, step: int) -> None:
+        """`step` is the first one's number.
+
+        A step whose next observation is lost is left out: its episode ends one earlier.
+        """
+        self.scaling.statistics.add(steps.obs, steps.next_obs, steps.reward.tolist(), step)
         if np.count_nonzero(steps.is_lost):
             self.end(steps.envs[steps.is_lost])
             steps = steps.only(np.flatnonzero(~steps.is_lost))
@@ -116,7 +155,6 @@ class Experience:
 
     def _add(self, steps: Steps, history: History, windows: Windows) -> None:
         ended = steps.ended
-        self.statistics.add(steps.obs, steps.next_obs)
         windows.push(steps.envs, self.fields(steps, history), steps.reward, steps.terminated, ended)
         if history.is_needed and np.count_nonzero(ended):
             history.end(steps.envs[ended])
@@ -126,10 +164,16 @@ class Experience:
         self.history.end(envs)
         self.windows.end(envs)
 
+    def note_logged(self, log: Steps) -> None:
+        for start in range(0, len(log.envs), _EPISODES_AT_ONCE):
+            part = log.only(slice(start, start + _EPISODES_AT_ONCE))
+            self.scaling.statistics.add(part.obs, part.next_obs, part.reward.tolist(), 0)
+
     def add_logged(self, log: Steps) -> None:
         """Its episodes are taken side by side, as envs are. One ends where the rows do not join."""
         is_last = log.ended | np.append((log.obs[1:] != log.next_obs[:-1]).any(axis=1), True)
         is_last |= self._config.n_step == 1 and not self.history.is_needed
+        self.note_logged(log)
         log, ends = log._replace(truncated=is_last, ended=is_last), np.flatnonzero(is_last) + 1
         starts = np.append(0, ends[:-1])
         for first in range(0, len(ends), _EPISODES_AT_ONCE):
@@ -141,13 +185,13 @@ class Experience:
                 envs, rows, stops = envs[goes_on], rows[goes_on] + 1, stops[goes_on]
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
-        arrays = self.statistics.arrays() | _pieces(self.buffer.on_host())
+        arrays = self.scaling.arrays() | _pieces(self.buffer.on_host())
         arrays |= within("windows", self.windows.capture())
         arrays |= within("observed", self.history.capture())
         return {"added": self.buffer.added}, arrays
 
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self.statistics.restore(within("statistics", checkpoint.group("statistics")))
+        self.scaling.restore(checkpoint.groups("statistics", "scaling"))
         self.buffer.restore(state["added"], lambda rows: checkpoint.fill(_pieces(rows)))
         self.windows.restore(checkpoint.group("windows"))
         self.history.restore(checkpoint.group("observed"))

@@ -16,6 +16,7 @@ from td3_serve._labels import is_plain
 from td3_serve._observation import Doubles, Flattener, Floats
 from td3_train._arrays import HOST, Device, Rows, device_of
 from td3_train._config.schema import Config
+from td3_train._envs.precision import PrecisionWatch
 
 # A bound this large stands for "none": float32's maximum is a common placeholder.
 LARGEST_BOUND = 1e15
@@ -32,6 +33,13 @@ def round_inward(low: Any, high: Any, dtype: DTypeLike) -> tuple[NDArray[Any], N
             np.where(near_low < low, np.nextafter(near_low, up), near_low),
             np.where(near_high > high, np.nextafter(near_high, -up), near_high),
         )
+
+
+def magnitude(rows: Rows) -> float:
+    """No less than that of any element, and NaN if one is."""
+    if isinstance(rows, np.ndarray) and rows.size <= 32:  # here Python is quicker than NumPy
+        return math.hypot(*rows.ravel().tolist())
+    return float(abs(rows).max())
 
 
 def first_non_finite(rows: Rows) -> tuple[int, int] | None:
@@ -121,6 +129,11 @@ class Observations:
             )
         return replace(self, names=names)
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """For messages."""
+        return self.names or tuple(f"element {i}" for i in range(self.size))
+
     @cached_property
     def places(self) -> dict[str, slice]:
         ends = np.cumsum([count for _, count in self.terms]).tolist()
@@ -169,8 +182,24 @@ class Reader:
         is_all = self.wanted.terms in ((), self.whole.terms)
         return None if is_all else self.whole.columns(self.wanted.places)
 
+    @cached_property
+    def _precision(self) -> PrecisionWatch:
+        wanted = self.wanted
+        return PrecisionWatch(wanted.places or {"": slice(0, wanted.size)}, wanted.labels)
+
+    def _watch(self, observation: Any) -> None:
+        if (watch := self._precision).wait:
+            watch.wait -= 1
+        else:
+            watch.look(dict(leaves(observation)))
+
     def one(self, observation: Any) -> Floats:
         """On the host. Whatever has labels binds by name."""
+        row = self._one(observation)
+        self._watch(observation)
+        return row
+
+    def _one(self, observation: Any) -> Floats:
         if self._columns is None:
             return self.whole.flatten(observation).copy()
         if isinstance(observation, Mapping):
@@ -196,6 +225,7 @@ class Reader:
                 f"the observation has the shape {shape} instead of ({count}, {layout.size})"
             )
         rows = device.xp.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+        self._watch(batch)
         return rows if is_nested or self._columns is None else rows[:, self._columns]
 
     def _pruned(self, observation: Any, name: str = "") -> Any:

@@ -69,7 +69,10 @@ class Episodes:
     Taking whichever end first would favour the short ones.
     """
 
-    def __init__(self, count: int, max_steps: int) -> None:
+    def __init__(self, count: int, max_steps: int, time_limit: int = 0) -> None:
+        """An episode that reaches `time_limit` has ended. One at `max_steps` counts as capped."""
+        self._is_limited = 0 < time_limit <= max_steps
+        max_steps = time_limit if self._is_limited else max_steps
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.intp)
         self._max_steps, self._assigned, self._capped = max_steps, 0, 0
         # The episode that each env is running.
@@ -106,7 +109,7 @@ class Episodes:
         is_over = ended | (self._lengths[episodes] == self._max_steps)
         self._info.add(steps.info and steps.info.of_each_env(), is_over)
         self._cut += (cut := steps.envs[is_over != ended].tolist())
-        self._capped += len(cut)
+        self._capped += 0 if self._is_limited else len(cut)
         for env in steps.envs[is_over].tolist():
             del self._running[env]
 

@@ -12,8 +12,11 @@ from td3_serve import Policy, _backends as backends, _core
 from td3_serve._errors import PolicyError, UsageError, listing
 from td3_serve._guard_summary import guard_summary
 from td3_serve._outputs import Output
+from td3_train._actor.diagnosis import diagnose
 from td3_train._actor.trained import TrainedActor, chosen_actor
 from td3_train._agent.agent import Agent, state_of
+from td3_train._data.findings import outliers
+from td3_train._data.statistics import IGNORED
 from td3_train._exporters.actor import actor_policy
 from td3_train._exporters.contract import read_entries, write_entries
 from td3_train._exporters.header import prefix_from, to_header
@@ -50,30 +53,32 @@ def _warn_of_surprises(trained: TrainedActor, checkpoint: str) -> None:
         )
 
 
-def _name_idle_elements(trained: TrainedActor) -> None:
-    """Those of which training has shown the actor nothing, or little."""
-    config, statistics, seen = (
-        trained.config,
-        trained.statistics,
-        trained.interface.actor_observations,
+def _report_training(trained: TrainedActor) -> None:
+    """What has gone wrong in it, and the elements of which it has shown the actor little."""
+    scaling, seen = trained.scaling, trained.interface.actor_observations
+    if diagnosis := diagnose(trained):
+        warnings.warn(diagnosis.text, stacklevel=3)
+    for outlier in outliers(scaling, trained.interface.stored_observations.labels):
+        warnings.warn(f"in training, {outlier.text}", stacklevel=3)
+    names, normalizer = np.array(seen.labels), scaling.normalizer()
+    is_ignored = (
+        normalizer.divisor[: seen.size] >= IGNORED if normalizer else np.zeros(seen.size, bool)
     )
-    names = np.array(seen.names or [f"element {i}" for i in range(seen.size)])
-    constant = statistics.is_constant[: seen.size]
-    if constant.any():
-        is_ignored = config.normalize_observations and config.observation_min_std
-        effect = (
-            "the policy ignores them"
-            if is_ignored
-            else "the action for any other value is arbitrary"
-        )
-        warnings.warn(
-            f"these were constant in training, so {effect}: {listing(names[constant].tolist())}",
-            stacklevel=3,
-        )
-    if (rare := (statistics.rarity[: seen.size] > 0) & ~constant).any():
+    is_constant = scaling.statistics.is_constant[: seen.size]
+    for which, effect in (
+        (is_ignored, "the policy ignores them"),
+        (is_constant & ~is_ignored, "the action for any other value is arbitrary"),
+    ):
+        if which.any():
+            warnings.warn(
+                f"these were constant in training, so {effect}: {listing(names[which].tolist())}",
+                stacklevel=3,
+            )
+    is_rare = (scaling.scaled & (scaling.statistics.rarity > 0))[: seen.size]
+    if (is_rare := is_rare & ~is_constant & ~is_ignored).any():
         say(
             "These rarely changed in training, and are not scaled up: "
-            f"{listing(names[rare].tolist())}"
+            f"{listing(names[is_rare].tolist())}"
         )
 
 
@@ -106,7 +111,7 @@ def export(
         if checkpoint:
             raise UsageError("an Agent has no checkpoints to choose from: it is exported as it is")
         model = actor_policy(trained := state_of(source).trained(actor), keep=keep)
-        _name_idle_elements(trained)
+        _report_training(trained)
     elif run_folder.is_training_output(Path(source)):
         name, trained = chosen_actor(Path(source), checkpoint, actor)
         if not (trained.is_trained or checkpoint or name == "given"):
@@ -117,7 +122,7 @@ def export(
             )
         say(f"Took the {name} checkpoint: the {actor} actor at step {trained.steps}")
         _warn_of_surprises(trained, name)
-        _name_idle_elements(trained)
+        _report_training(trained)
         model = actor_policy(trained, name, keep)
     elif checkpoint or actor != "main":
         raise UsageError("--checkpoint and --actor choose within a run, and this is a policy file")

@@ -18,8 +18,6 @@ from td3_train._exporters.contract import ContractDraft, seal
 from td3_train._exporters.graph import Build
 from td3_train._exporters.safety import Safety
 
-_SAMPLES = 256
-
 
 def _bounds(actions: Actions) -> tuple[Floats, Floats]:
     low, high = round_inward(actions.low, actions.high, np.float32)
@@ -62,15 +60,6 @@ def _graph(actor: Actor) -> onnx.ModelProto:
     return graph.model(size, actions.size, state_size)
 
 
-def _typical_observations(actor: TrainedActor) -> Floats:
-    """Spread like those seen in training. Corners of their range would only saturate the tanh."""
-    statistics, size = actor.statistics, actor.interface.actor_observations.size
-    draws = np.random.default_rng(0).standard_normal((_SAMPLES, statistics.mean.size))
-    rows = statistics.mean + statistics.deviation * draws
-    inside = np.clip(rows, statistics.low, statistics.high) if statistics.count[0] > 1 else rows
-    return np.array(inside[:, :size], np.float32)
-
-
 def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
     config = actor.config
     source = {
@@ -82,8 +71,10 @@ def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
         "steps": str(actor.steps),
         "actor": actor.which,
     }
-    if config.normalize_observations:
+    if actor.scaling.scaled.any():
         source["normalizer"] = "in the graph"
+    if actor.time_limit:
+        source["max_episode_steps"] = str(actor.time_limit)
     if checkpoint:
         source["checkpoint"] = checkpoint
     source |= EnvArguments(config.env_kwargs).entries()  # `seal` takes the secrets out
@@ -96,7 +87,7 @@ def actor_policy(
     actor: TrainedActor, checkpoint: str | None = None, keep: Collection[str] = ()
 ) -> onnx.ModelProto:
     """The check actions come from training's own code in float64, not from the graph."""
-    interface, statistics = actor.interface, actor.statistics
+    interface, statistics = actor.interface, actor.scaling.statistics
     if "NormalizeObservation" in interface.wrappers:
         raise UsageError(
             "this actor learnt from the env's NormalizeObservation, whose statistics the run "
@@ -104,9 +95,9 @@ def actor_policy(
             f"td3 could not take it over among {listing(interface.wrappers)}. Train without that "
             "wrapper, and set normalize_observations"
         )
-    observations = _typical_observations(actor)
+    observations = actor.typical_observations
     seen = interface.actor_observations
-    observed = statistics.low[: seen.size], statistics.high[: seen.size]
+    observed = tuple(actor.usual_range[:, : seen.size])
     draft = ContractDraft(
         observation_names=seen.names,
         observation_terms=seen.terms,
@@ -124,6 +115,6 @@ def actor_policy(
         draft,
         observations,
         actions,
-        min(max(8, actor.config.history + 2), _SAMPLES),
+        min(max(8, actor.config.history + 2), len(observations)),
         keep,
     )

@@ -216,7 +216,7 @@ def seal(
         raise PolicyError(
             f"in float32, action {i} is off by up to {needed[i] / _ERROR_MARGIN:.3g}, which needs "
             f"a tolerance above {_MOST_TOLERANCE:g} of its scale ({scale[i]:.3g}). The usual "
-            "causes are observations with a large mean (train with normalize_observations=true), "
+            "causes are observations with a large mean (train with normalize_observations=auto), "
             "very large weights, or narrow bounds far from zero"
         )
     tolerance = _round_up(np.maximum(needed, _LEAST_TOLERANCE * scale))

@@ -26,8 +26,8 @@ class CudaGraphExecutor(Executor):
         rows, actions = learner.config.batch_size, experience.buffer.columns["action"]
         self._places = torch.zeros(rows, dtype=torch.int64, device=learner.device)
         self._noise = self._device.zeros(rows, actions.stop - actions.start)
-        self._sent = experience.normalizer()
-        self._normalizer = self._sent and self._sent.on(self._device)
+        self._sent: Normalizer | None = None
+        self._normalizer: Normalizer | None = None
         self._capture = gpu.GraphCapture(learner.device)
         self.graphs: dict[tuple[bool, tuple[int, ...]], gpu.Graphed] = {}
 
@@ -35,16 +35,22 @@ class CudaGraphExecutor(Executor):
     def update(self, random: np.random.Generator) -> None:
         buffer = self.experience.buffer
         buffer.flush()
-        self._refresh(self.experience.normalizer())
+        self._refresh(self.experience.normalizers()[0])
         gpu.upload_into(self._places, random.integers(len(buffer), size=len(self._places)))
         gpu.upload_into(self._noise, random.standard_normal(self._noise.shape, np.float32))
         self.learner.advance(self._run)
 
     def _refresh(self, new: Normalizer | None) -> None:
-        if new and self._normalizer and new is not self._sent:
-            gpu.upload_into(self._normalizer.mean, new.mean)
-            gpu.upload_into(self._normalizer.divisor, new.divisor)
-            self._sent = new
+        if new is self._sent:
+            return
+        if new and self._sent and self._normalizer:
+            for there, here, sent in zip(self._normalizer, new, self._sent, strict=True):
+                if not np.array_equal(here, sent):
+                    gpu.upload_into(there, here)
+        else:  # the graphs so far do other work
+            self._normalizer = new and new.on(self._device)
+            self.graphs.clear()
+        self._sent = new
 
     def _run(self, actors_turn: bool) -> None:
         key, work = (actors_turn, self.learner.members), partial(self._work, actors_turn)

@@ -27,7 +27,7 @@ _OUTSIDE = frozenset(
         *("observation_min_std", "observation_clip", "history", "previous_action"),
         *("observation_names", "action_names", "action_kinds", "action_low", "action_high"),
         *("safe_action", "period", "eval_every", "eval_episodes", "eval_max_steps", "best_by"),
-        *("log_every", "checkpoint_every", "replay_episode"),
+        *("log_every", "checkpoint_every", "replay_episode", "max_episode_steps"),
     }
 )
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu")
@@ -79,7 +79,7 @@ class Executor:
 
     def learn(self, rows: Rows, random: np.random.Generator) -> None:
         """On rows like the buffer's."""
-        normalizer = self.experience.normalizer()
+        normalizer = self.experience.normalizers()[0]
         batch = self.batch(rows, normalizer and normalizer.on(device_of(rows)))
         noise = random.standard_normal(batch.actions.shape, np.float32)
         self.learner.advance(partial(self._descend, batch, noise))

@@ -115,11 +115,24 @@ class Learner:
         if actors_turn or config.target_update == "every_update":
             self._move_targets()
 
-    def losses(self) -> Losses:
-        """The latest, with the actors' if they have moved since the last call."""
+    def losses(self, unit: float = 1.0) -> Losses:
+        """The latest, with the actors' if they have moved since the last call.
+
+        `unit` is what a value of 1 is worth in the env's rewards.
+        """
         actors = self._actors_moved * (2 if self.optimistic_actor else 1)
         self._actors_moved = False
-        return self.loss_log.read(actors)
+        return self.loss_log.read(actors, unit)
+
+    @torch.no_grad()
+    def rescale(self, values: float) -> None:
+        """The inputs or the rewards are scaled anew, and the critics' values by this factor.
+
+        Adam starts afresh: its moments would remember gradients of another size for very long.
+        """
+        for critics in (self.critics, self.target_critics):
+            torch._foreach_mul_(list(critics.layers[-1]), values)
+        torch._foreach_zero_([t for n, t in self.tensors().items() if n.startswith("adam.")])
 
     def _minimize(self, owner: str, loss: Tensor) -> None:
         """Only the owner's parameters get a gradient, so an actor's loss never moves a critic."""
@@ -142,7 +155,7 @@ class Learner:
         future: Tensor = self.target_critics(batch.next_critic_inputs, actions, self.members).amin(
             0
         )
-        values: Tensor = batch.returns * self.config.reward_scale + batch.discounts * future
+        values: Tensor = batch.returns * (self.config.reward_scale or 1) + batch.discounts * future
         return values
 
     @torch.no_grad()

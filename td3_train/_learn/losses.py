@@ -30,14 +30,19 @@ _NAMES = ("critic", "q_value", "actor", "optimistic_actor")
 
 def _diverged(cause: str) -> TrainingError:
     return TrainingError(
-        f"{cause}: training has diverged. Try a lower learning rate, a lower reward_scale, or "
-        "normalize_observations=true"
+        f"{cause}: training has diverged. Try a lower learning rate, and leave reward_scale and "
+        "normalize_observations at auto"
     )
 
 
 def _expect_finite(name: str, loss: float) -> None:
     if not math.isfinite(loss):
         raise _diverged(f"the {name.removeprefix('optimistic_')} loss is {loss}")
+
+
+def _in_units(values: list[float], unit: float) -> list[float]:
+    """The critics' loss is a square."""
+    return values if unit == 1 else [values[0] * unit**2, *(each * unit for each in values[1:])]
 
 
 class _Awaited(Losses):
@@ -91,17 +96,17 @@ class LossLog:
                 _expect_finite(name, value)
         self._on_host[: len(values)] = values
 
-    def read(self, actors: int) -> Losses:
+    def read(self, actors: int, unit: float) -> Losses:
         """With the losses of that many actors."""
         if self.halted is None:
-            return Losses(*self._on_host[: 2 + actors])
+            return Losses(*_in_units(self._on_host[: 2 + actors], unit))
         # A caller who never looks at the losses must hear of a halt too.
         if self._watched and self._watched.has_arrived():
             watched, self._watched = self._watched, None
             self._receive(watched, self._halts)
         download, halts = gpu.Download(self._values), self._halts
         self._watched = self._watched or download
-        return _Awaited.of(lambda: self._receive(download, halts)[: 2 + actors])
+        return _Awaited.of(lambda: _in_units(self._receive(download, halts)[: 2 + actors], unit))
 
     def _receive(self, download: gpu.Download, halts_before: int) -> list[float]:
         """The first to learn of a halt lifts it."""

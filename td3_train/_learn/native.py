@@ -47,7 +47,8 @@ class NativeExecutor(Executor):
             Group(1, widths, config.actor_activation, config.actor_lr, tensors(owner))
             for owner in list(ACTORS.values())[: 1 + config.optimistic_actor]
         ]
-        self._executor = _update.Executor(config, critics, actors, instruction_set)
+        settings = config.model_copy(update={"reward_scale": config.reward_scale or 1})
+        self._executor = _update.Executor(settings, critics, actors, instruction_set)
 
     def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
         """As `Learner.descend`."""

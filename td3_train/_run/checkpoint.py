@@ -109,6 +109,10 @@ class Checkpoint:
         names = (name for name in self.names if name.startswith(f"{group}."))
         return {name.removeprefix(f"{group}."): self[name] for name in names}
 
+    def groups(self, *groups: str) -> Arrays:
+        """By their whole names."""
+        return {name: self[name] for name in self.names if name.partition(".")[0] in groups}
+
     def fill(self, arrays: Arrays) -> None:
         """Overwrite each array with the stored one of its name."""
         for name, array in arrays.items():

@@ -62,7 +62,7 @@ def _fitted(config: Config, given: Settings, found: Unwrapping, envs: int) -> Co
     implied: Settings = {"normalize_observations": True} if found.normalizes else {}
     implied |= {"observation_clip": found.clip} if found.clip else {}
     for name, value in implied.items():
-        if given.get(name) not in (None, value):
+        if given.get(name) not in (None, "auto", value):
             raise UsageError(f"the env has NormalizeObservation, so {name} is {str(value).lower()}")
     if given.get("checkpoint_every") is None:
         # A checkpoint holds the whole buffer, so it must not come every few of these cheap steps.

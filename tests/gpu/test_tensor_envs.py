@@ -29,7 +29,9 @@ def assert_same_experience(ours, reference):
     actual, expected = (state_of(run.agent).experience for run in (ours, reference))
     assert (actual.buffer.added, ours.agent.steps) == (expected.buffer.added, 61)
     np.testing.assert_allclose(actual.buffer.on_host(), expected.buffer.on_host(), atol=1e-4)
-    actual, expected = (state_of(run.agent).trained().statistics for run in (ours, reference))
+    actual, expected = (
+        state_of(run.agent).trained().scaling.statistics for run in (ours, reference)
+    )
     for name in ("count", "mean", "squares", "low", "high", "resting"):
         np.testing.assert_allclose(
             getattr(actual, name), getattr(expected, name), rtol=1e-4, atol=1e-5
@@ -66,24 +68,26 @@ def test_warm_up_and_exploration_draw_the_same_noise(device, tmp_path, noise_kin
     )
 
 
-def test_no_row_of_observations_or_actions_comes_to_the_host(device, tmp_path, monkeypatch):
+def test_no_row_comes_to_the_host_but_for_a_rare_sample(device, tmp_path, monkeypatch):
     class Many(VectorTensors):
         def step(self, action):
             with monkeypatch.context() as own:
                 own.setattr(torch.Tensor, "cpu", cpu)
                 return super().step(action)
 
-    cpu, shapes = torch.Tensor.cpu, set()
+    cpu, shapes = torch.Tensor.cpu, []
 
     def watch(progress):
-        spy = cpu if progress.step > 55 else lambda t: shapes.add(tuple(t.shape)) or cpu(t)
+        spy = cpu if progress.step > 55 else lambda t: shapes.append(tuple(t.shape)) or cpu(t)
         monkeypatch.setattr(torch.Tensor, "cpu", spy)
 
     env = Many(arrays(count=5), device)
     options = STILL | MEMORY | {"learning_starts": 20, "device": "cuda"}
     assert train(env, out=tmp_path, callback=watch, **options).agent.updates == 42
-    # The reward and two flags of five envs, and six statistics of three elements.
-    assert shapes == {(3, 5), (6, 3)}
+    # The reward and two flags of five envs, six statistics of three elements, and their extremes.
+    samples = [shape for shape in shapes if shape not in {(3, 5), (6, 3), (4, 3)}]
+    assert {width for _, width in samples} == {26}  # the buffer's
+    assert len(samples) <= 3 < shapes.count((6, 3))
 
 
 @pytest.mark.parametrize(

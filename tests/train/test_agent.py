@@ -128,7 +128,7 @@ def test_t11_the_buffer_is_normalised_when_sampled(monkeypatch):
     agent = small_agent(normalize_observations=True, batch_size=400, executor="torch")
     for value in [10, *[2] * 9, *[4] * 8, *[6] * 6]:
         agent.observe([value], [0], float(value), [10], False, False)
-    normalizer = state_of(agent).experience.statistics.normalizer()
+    normalizer = state_of(agent).experience.scaling.normalizer()
     assert (normalizer.mean, normalizer.divisor) == (4, 2)
     batches = []
     monkeypatch.setattr(state_of(agent).learner, "descend", lambda batch, *_: batches.append(batch))
@@ -150,7 +150,11 @@ def test_a_step_that_is_not_finite_changes_nothing(field):
     }
     with pytest.raises(ValueError, match=f"step 1: .*{field}.* infinite"):
         agent.observe(**step | {field: np.array([np.inf])})
-    assert (agent.steps, state_of(agent).trained().statistics.count[0], stored(agent)[0]) == (
+    assert (
+        agent.steps,
+        state_of(agent).trained().scaling.statistics.count[0],
+        stored(agent)[0],
+    ) == (
         0,
         0,
         [],

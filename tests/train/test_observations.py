@@ -138,7 +138,7 @@ def normalized(rows, **settings):
     agent.add_data(
         {"obs": rows, "next_obs": rows, "action": zeros, "reward": zeros, "terminated": zeros}
     )
-    return state_of(agent).experience.statistics.normalizer()(rows)
+    return state_of(agent).experience.scaling.normalizer()(rows)
 
 
 @pytest.mark.parametrize(("rest", "size"), [(0, 1), (0, 500), (30, -5)])
@@ -157,7 +157,7 @@ def test_ants_contact_forces_weigh_no_more_when_normalised_than_raw(short_run):
     )
     raw = np.float32(stored(run.agent, "obs")[0])
     is_rare = (raw == 0).mean(0) > 0.95
-    scaled = state_of(run.agent).experience.statistics.normalizer()(raw)
+    scaled = state_of(run.agent).experience.scaling.normalizer()(raw)
     assert is_rare.sum() > 40
     assert (scaled.var(0)[is_rare] <= raw.var(0)[is_rare] * 1.001).all()
     unguarded = normalized(raw, observation_min_std=0)
