@@ -73,6 +73,8 @@ class EnvBatch(ABC):
         self._reader, self._actions = reader, Actions.of(single_spaces(found.env)[1])
         self.action_size = self._actions.size
         self._example: Any = None
+        # As the env gave it: the vector env, or the single one that was last to give any.
+        self.last_observation: Any = None
 
     @abstractmethod
     def restart(self, seed: int, count: int) -> None:

@@ -59,7 +59,7 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).partition(' was raised from the')[0]}{where}"
 
 
-def _load_function(path: Path, function: str) -> Callable[..., Any]:
+def load_function(path: Path, function: str) -> Callable[..., Any]:
     if not path.is_file():
         raise UsageError(f"there is no env file {path}")
     name = f"td3_env_{path.stem}"
@@ -110,7 +110,7 @@ class EnvMaker:
 
     def _call(self) -> Any:
         if isinstance(self._source, str) and (file := split_file(self._source)):
-            self._source = _load_function(*file)  # once, since its module may keep one robot
+            self._source = load_function(*file)  # once, since its module may keep one robot
         if isinstance(self._source, str):
             return _make_registered(self._source, self._kwargs)
         return self._source(**self._kwargs)

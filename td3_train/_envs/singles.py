@@ -83,6 +83,7 @@ class SingleEnvs(EnvBatch):
         return Steps(envs, before, actions, *outcome, numbers)
 
     def _row(self, observation: Any) -> Rows:
+        self.last_observation = observation
         if self.device is HOST:
             return self._reader.one(observation)[None]
         return self._reader.rows(observation, 1, self.device)

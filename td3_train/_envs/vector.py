@@ -63,7 +63,7 @@ class VectorEnvs(EnvBatch):
         _clear_due_resets(self.env, seed)
         first = self.env.reset(seed=seed)[0]
         self._note_library(first, is_vector=True)
-        self._rows = self._read(first)
+        self._rows, self.last_observation = self._read(first), first
         self.is_running[:] = self.is_fresh[:] = True
 
     def stop(self) -> None:
@@ -88,6 +88,7 @@ class VectorEnvs(EnvBatch):
         given = self._as_env_takes(actions.reshape(self.count, *self._actions.shape))
         observation, *outcome, info = five(self.env.step(given))
         self._rows = after = self._read(observation)
+        self.last_observation = observation
         rewards, *flags = self._on_host(outcome)
         terminated, truncated = (flag != 0 for flag in flags)
         ended, is_lost = (terminated | truncated) & self.is_running, np.zeros(self.count, bool)
