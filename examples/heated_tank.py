@@ -16,7 +16,7 @@ MAX_POWER = 20e3  # W
 
 
 class HeatedTank(gymnasium.Env[Any, Any]):
-    """Cold water flows through 8 litres. Its supply changes now and then, and it never stops."""
+    """Cold water flows through 3 litres. Its supply changes now and then, and it never stops."""
 
     dt = DT
     observation_names = ("setpoint", "water", "element", "inlet", "pressure", "flow")
@@ -39,8 +39,8 @@ class HeatedTank(gymnasium.Env[Any, Any]):
         for _ in range(int(DT)):  # Euler steps of 1 s
             heat = 250 * (self.element - self.water)  # W
             loss = 4.18e6 * self.flow * (self.water - self.inlet) + 10 * (self.water - 293)  # W
-            self.element += (float(action[0]) - heat) / 15e3  # J/K
-            self.water += (heat - loss) / (4.18e6 * 8e-3)
+            self.element += (float(action[0]) - heat) / 25e3  # J/K
+            self.water += (heat - loss) / (4.18e6 * 3e-3)
             self.flow += (4e-5 * math.sqrt(self.pressure / 1e5) - self.flow) / 20
         if self.np_random.random() < 0.05:
             self._change_supply()
@@ -60,7 +60,7 @@ def make_env() -> HeatedTank:
 
 
 # Tuned for this reward by a grid search and Nelder-Mead, on 500 steps of seeds 1000 to 1099.
-def pi(kp: float = 6900, ki: float = 0.58) -> Callable[[Any], float]:
+def pi(kp: float = 6200, ki: float = 0.56) -> Callable[[Any], float]:
     """A new PI controller, with gains in W/K and W/(K s)."""
     integral = 9e3  # W, the usual load
 
