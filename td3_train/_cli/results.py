@@ -1,7 +1,7 @@
 """`td3 eval` and `td3 plot`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,9 +18,38 @@ from td3_serve._errors import UsageError, printable
 from td3_train._cli.options import ENV_HELP, ActorOption, CheckpointOption, Source, results_only
 
 
+def _amount(value: float) -> str:
+    """Rewards come in any scale."""
+    return f"{value:.1f}" if abs(value) >= 1 or not value else f"{value:.3g}"
+
+
+def _print_returns(result: dict[str, Any], env: str) -> None:
+    name = f"{printable(result['name'])}: mean" if "name" in result else "Mean"
+    print(
+        f"{name} return {_amount(result['mean_return'])} +- {_amount(result['std_return'])} "
+        f"over {len(result['returns'])} episodes of {env}"
+    )
+    for key, mean in result["info"].items():
+        print(f"  {printable(key)}: {mean:.4g}")
+
+
+def _print_difference(difference: dict[str, Any]) -> None:
+    ends = " to ".join(map(_amount, difference["interval"] or ()))
+    interval = f"95% interval {ends}" if ends else "with no interval"
+    print(f"Difference in return {_amount(difference['mean'])}, {interval}")
+    print(f"{printable(difference['verdict'])}.")
+
+
 @app.command(name="eval")
 def evaluate(
     source: Source,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RUN|POLICY|file.py:function",
+            help="Also run this, on the same seeds, and say which is better.",
+        ),
+    ] = None,
     env: Annotated[
         str | None, typer.Option(help=f"{ENV_HELP} Default: the one trained on.")
     ] = None,
@@ -38,6 +67,9 @@ def evaluate(
     device: DeviceOption = "cpu",
     float16: Float16Option = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help=".mp4, .webm or .gif")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the first episode: .png, .svg or .pdf")
+    ] = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -57,6 +89,7 @@ def evaluate(
         report = evaluate_and_report(
             source,
             env=env,
+            against=against,
             env_kwargs=settings.get("env_kwargs"),
             episodes=episodes,
             seed=seed,
@@ -67,22 +100,24 @@ def evaluate(
             device=device,
             float16_tolerance=float16,
             video=video,
+            plot=plot,
             force=force,
         )
-    if "checkpoint" in report:
-        say(
-            f"Took the {report['checkpoint']} checkpoint: the {actor} actor at step "
-            f"{report['step']}"
-        )
+    results = [report, report["against"]] if "against" in report else [report]
+    for each in results:
+        if "checkpoint" in each:
+            owner = f" of {each['name']}" if "name" in each else ""
+            say(
+                f"Took the {each['checkpoint']} checkpoint{owner}: the {each['actor']} actor at "
+                f"step {each['step']}"
+            )
     if as_json:
         print_json(report)
-    else:
-        print(
-            f"Mean return {report['mean_return']:.1f} +- {report['std_return']:.1f} "
-            f"over {episodes} episodes of {report['env']}"
-        )
-        for name, mean in report["info"].items():
-            print(f"  {printable(name)}: {mean:.4g}")
+        return
+    for each in results:
+        _print_returns(each, report["env"])
+    if "difference" in report:
+        _print_difference(report["difference"])
 
 
 @app.command()

@@ -3,10 +3,10 @@
 import json
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from td3_train._envs.forms import AnyEnv, single_spaces
 from td3_train._envs.interface import EnvFacts
 from td3_train._envs.make import batch_for, batch_of
 from td3_train._envs.spaces import Actions, Observations, Reader
-from td3_train._envs.wrappers import as_given, unwrap
+from td3_train._envs.wrappers import Unwrapping, as_given, unwrap
 from td3_train._evaluate.episodes import Controller, RowByRow
 from td3_train._run import folder as run_folder
 
@@ -43,7 +43,8 @@ class RunSubject:
             "actor": trained.which,
         }
         self.max_steps: int | None = trained.config.eval_max_steps
-        self.env = trained.config.env
+        self.env, self.period = trained.config.env, trained.interface.period
+        self.wrappers: Collection[str] | None = trained.interface.wrappers
         observations, actions = trained.interface.observations, trained.interface.actions
         self.expects = EnvFacts(
             None if observations.terms else observations.names,
@@ -57,6 +58,13 @@ class RunSubject:
 
     def env_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {**self._trained.config.env_kwargs, **given}
+
+    def observation_names(self, whole: Observations) -> Sequence[str] | None:
+        ours = self._trained.interface.observations
+        return ours.names if ours.terms == whole.terms else None
+
+    def unwrap(self, env: AnyEnv) -> Unwrapping:
+        return unwrap(env, self.wrappers)
 
     def open(self, env: AnyEnv) -> EnvBatch:
         return batch_for(self._trained.interface, [env])
@@ -95,7 +103,11 @@ class PolicySubject:
         self.trusted_env = None
         contract, source = policy.contract, policy.contract.source
         self.expects = EnvFacts(contract.observation_names, contract.action_names, contract.period)
-        self.env = source.get("env")
+        self.env, self.period = source.get("env"), contract.period
+        # Those that stayed in training. Of a policy from elsewhere they are not known.
+        self.wrappers: Collection[str] | None = None
+        if source.get("algorithm") == "td3" and "preset" in source:
+            self.wrappers = json.loads(source.get("wrappers", "[]"))
 
     def env_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return EnvArguments.of(self._policy.contract.source).completed_by(given)
@@ -107,10 +119,16 @@ class PolicySubject:
         off: Any = dict.fromkeys(("max_tilt", "frozen_after", "observation_limit"), math.inf)
         return RowByRow(lambda: Runner(self._policy, runaway_check=False, **off).step)
 
+    def observation_names(self, whole: Observations) -> Sequence[str] | None:
+        contract = self._policy.contract
+        is_alike = not whole.terms or whole.places == dict(contract.observation_terms)
+        return contract.observation_names if is_alike else None
+
+    def unwrap(self, env: AnyEnv) -> Unwrapping:
+        return as_given(env) if self.wrappers is None else unwrap(env, self.wrappers)
+
     def open(self, env: AnyEnv) -> EnvBatch:
-        contract, source = self._policy.contract, self._policy.contract.source
-        is_ours = source.get("algorithm") == "td3" and "preset" in source
-        found = unwrap(env, json.loads(source.get("wrappers", "[]"))) if is_ours else as_given(env)
+        contract, found = self._policy.contract, self.unwrap(env)
         observation_space, action_space = single_spaces(found.env)
         whole, actions = Observations.of(observation_space), Actions.of(action_space)
         wanted, terms = whole, contract.observation_terms
@@ -134,3 +152,6 @@ class PolicySubject:
         if not np.allclose(bounds[np.isfinite(bounds)], allowed[np.isfinite(bounds)]):
             warnings.warn("the policy's bounds are wider than the env's, which clips", stacklevel=3)
         return batch_of([found], Reader(whole, wanted))
+
+
+Subject: TypeAlias = RunSubject | PolicySubject
