@@ -44,8 +44,9 @@ def draw_episode(
     # Margins in inches: with a hundred panels, a computed layout takes many seconds.
     margins = {"left": 0.8 / width, "right": 1 - 0.2 / width, "top": 1 - 1.1 / height}
     grid = figure.add_gridspec(down, across, **margins, bottom=0.6 / height, hspace=0.55)
+    end = max(len(trace.actions) for _, trace in traces) * (period or 1)
     for number, (kind, name, series) in enumerate(panels):
-        axes = figure.add_subplot(grid[number])
+        axes = figure.add_subplot(grid[number], xlim=(-0.02 * end, 1.02 * end))
         for values, style in zip(series, _STYLES, strict=False):
             if kind == "action":  # it is held until the next step
                 values = np.append(values, values[-1])

@@ -103,7 +103,8 @@ class PolicySubject:
         self.trusted_env = None
         contract, source = policy.contract, policy.contract.source
         self.expects = EnvFacts(contract.observation_names, contract.action_names, contract.period)
-        self.env, self.period = source.get("env"), contract.period
+        self.env = None if source.get("env") == "unknown" else source.get("env")
+        self.period = contract.period
         # Those that stayed in training. Of a policy from elsewhere they are not known.
         self.wrappers: Collection[str] | None = None
         if source.get("algorithm") == "td3" and "preset" in source:
