@@ -59,7 +59,8 @@ def evaluate(
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000)] = 10,
     seed: Annotated[int, typer.Option(min=0, help="Episode i has this seed plus i.")] = 0,
     max_steps: Annotated[
-        int | None, typer.Option(min=1, help="Cut an episode here. Default: 10000, or the run's.")
+        int | None,
+        typer.Option(min=1, help="Cut an episode here. Default: as in training, or 10000."),
     ] = None,
     checkpoint: CheckpointOption = None,
     actor: ActorOption = "main",

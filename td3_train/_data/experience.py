@@ -193,5 +193,10 @@ class Experience:
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
         self.scaling.restore(checkpoint.groups("statistics", "scaling"))
         self.buffer.restore(state["added"], lambda rows: checkpoint.fill(_pieces(rows)))
+        statistics, returns = self.scaling.statistics, self.buffer.columns["return"].start
+        if len(self.buffer) and not np.isfinite(statistics.rewards).all():  # as in format 1
+            statistics.note_rewards(
+                HOST.put(self.buffer.table[: len(self.buffer), returns]).tolist(), 0
+            )
         self.windows.restore(checkpoint.group("windows"))
         self.history.restore(checkpoint.group("observed"))

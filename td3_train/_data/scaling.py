@@ -13,7 +13,7 @@ from td3_serve._observation import Doubles
 from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import Flags
 from td3_train._config.schema import Config
-from td3_train._data.outliers import fences
+from td3_train._data.outliers import fences, median
 from td3_train._data.statistics import IGNORED, RunningStatistics
 
 # Nothing is scaled on fewer transitions than the first. From the second on, they show the task.
@@ -104,7 +104,7 @@ class Scaling:
         statistics.flush()
         self.due_at[0] = statistics.total + max(statistics.total // 16, 32)
         found = (
-            fences(observations, np.median(observations, 0), _OBSERVATION_FENCE, repeats),
+            fences(observations, median(observations), _OBSERVATION_FENCE, repeats),
             fences(rewards[:, None], np.zeros(1), _REWARD_FENCE, repeats),
         )
         *self.fences[:], varied = map(np.concatenate, zip(*found, strict=True))

@@ -70,7 +70,7 @@ class RunningStatistics:
     def add(self, rows: Rows, next_rows: Rows, rewards: list[float], step: int) -> None:
         """The next observations count only towards the range. `step` is the first row's, or 0."""
         if min(rewards) < self._unremarkable[0] or max(rewards) > self._unremarkable[1]:
-            self._note_rewards(rewards, step)
+            self.note_rewards(rewards, step)
         is_running = self._config.normalize_observations is True
         if len(rows) > 1 or is_running or not self.count.item() or device_of(rows) is not HOST:
             return self._add(rows, next_rows, range(step, step + len(rows)) if step else None)
@@ -80,7 +80,7 @@ class RunningStatistics:
         if waits + 1 == _MOST_WAITING:
             self.flush()
 
-    def _note_rewards(self, rewards: list[float], step: int) -> None:
+    def note_rewards(self, rewards: list[float], step: int) -> None:
         for side, further in enumerate((min, max)):
             if further(self.rewards[side], extreme := further(rewards)) != self.rewards[side]:
                 self.rewards[side] = extreme

@@ -205,6 +205,7 @@ def evaluate_and_report(
         env, kwargs = _choose_env(next((s for s in subjects if s.env), subjects[0]), env, kwargs)
     kwargs |= {"render_mode": "rgb_array"} if video else {}
     cap = max_steps or next((s.max_steps for s in subjects if s.max_steps), 10_000)
+    limit = 0 if max_steps else next((s.time_limit for s in subjects if s.time_limit), 0)
 
     with ExitStack() as stack:
         # One env serves both: a real plant, and some simulators, exist only once.
@@ -230,7 +231,9 @@ def evaluate_and_report(
             if picture or against is not None:
                 traces.append(acting := Trace(acting, each.envs, keeps_episode=bool(picture)))
             with _about(about):
-                result = Episodes(episodes, cap).run(each.envs, acting, seed, on_step).result()
+                result = (
+                    Episodes(episodes, cap, limit).run(each.envs, acting, seed, on_step).result()
+                )
                 if result.capped:
                     warnings.warn(f"{cap_notice(result, cap)} (--max-steps)", stacklevel=2)
                 if isinstance(each.controller, FunctionController):
@@ -241,7 +244,7 @@ def evaluate_and_report(
 
     report = {
         **_summary(results[0]),
-        "max_steps": cap,
+        "max_steps": min(cap, limit or cap),
         "env": short_name(env) if isinstance(env, str) else "own env",
         "seed": seed,
         "device": device,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -43,6 +44,7 @@ class RunSubject:
             "actor": trained.which,
         }
         self.max_steps: int | None = trained.config.eval_max_steps
+        self.time_limit = trained.time_limit
         self.env, self.period = trained.config.env, trained.interface.period
         self.wrappers: Collection[str] | None = trained.interface.wrappers
         observations, actions = trained.interface.observations, trained.interface.actions
@@ -109,6 +111,11 @@ class PolicySubject:
         self.wrappers: Collection[str] | None = None
         if source.get("algorithm") == "td3" and "preset" in source:
             self.wrappers = json.loads(source.get("wrappers", "[]"))
+
+    @property
+    def time_limit(self) -> int:
+        steps = self._policy.contract.source.get("max_episode_steps", "")
+        return int(steps) if re.fullmatch("[0-9]{1,9}", steps) else 0
 
     def env_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return EnvArguments.of(self._policy.contract.source).completed_by(given)

@@ -1,0 +1,142 @@
+"""Training says why it has failed, and an outlier neither spoils a run nor goes unnamed."""
+
+import shutil
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+from agents import small_agent
+from plants import QUICK, Regulator
+from safetensors.numpy import load_file
+
+from td3_serve import Policy
+from td3_train import evaluate, export, train
+from td3_train._run.checkpoint import read_state, write_checkpoint
+
+OFF = {"normalize_observations": False, "reward_scale": 1}
+
+
+def glitching(step, **glitch):
+    return partial(Regulator, glitches={str(step): glitch})
+
+
+def quietly(call):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return call()
+
+
+@pytest.mark.parametrize("settings", [{}, OFF, {"normalize_observations": True, "n_step": 3}])
+@pytest.mark.parametrize(
+    ("glitch", "words"),
+    [
+        ({"reward": -1e9}, r"the reward was -1e\+09 at step 700,"),
+        ({"reward": -1e30}, r"the reward was -1e\+30 at step 700,"),
+        ({"level": 3e38}, r"the observation 'level' was 3e\+38 at step 700,"),
+        ({"level": -999}, "the observation 'level' was -999 at step 700,"),
+    ],
+)
+def test_an_outlier_is_named_with_its_step_and_the_run_goes_on(tmp_path, settings, glitch, words):
+    options = QUICK | settings | {"eval_env": Regulator, "out": tmp_path}
+    with pytest.warns(UserWarning, match=words):
+        train(glitching(700, **glitch), **options | {"steps": 710})
+    with pytest.warns(UserWarning, match=words):
+        run = train(Regulator, **options, resume=True)
+    with pytest.warns(UserWarning, match=f"in training, {words}"):
+        policy = export(run, tmp_path / "policy.onnx", checkpoint="latest")
+    assert evaluate(policy, Regulator).mean_return > -1.5
+    assert np.abs(Policy(policy).contract.observation_low).max() < 10
+    assert np.abs(Policy(policy).contract.observation_high).max() < 10
+
+
+@pytest.mark.parametrize("step", [1, 3, 60])
+@pytest.mark.parametrize("glitch", [{"reward": -1e30}, {"level": 3e38}])
+def test_an_outlier_among_the_very_first_steps_does_not_diverge(short_run, step, glitch):
+    with pytest.warns(UserWarning, match=f"at step {step}, an outlier"):
+        run = short_run(glitching(step, **glitch), steps=200, warmup_steps=0, eval_episodes=0)
+    assert run.agent.updates == 200
+
+
+def test_the_step_of_an_outlier_counts_the_transitions_of_all_envs(short_run):
+    envs = iter([Regulator(), Regulator(glitches={"100": {"reward": 1e7}}), Regulator()])
+    with pytest.warns(UserWarning, match="at step 299,"):
+        short_run(lambda: next(envs), num_envs=3, steps=330, eval_episodes=0)
+
+
+def test_an_outlier_in_logged_data_is_named():
+    agent, rows = small_agent(), np.random.default_rng(0).standard_normal((500, 1))
+    reward = np.where(np.arange(500) == 77, 1e9, rows[:, 0])
+    ends = {"next_obs": rows, "terminated": np.ones(500)}
+    agent.add_data({"obs": rows, "action": 0 * rows, "reward": reward} | ends)
+    with pytest.warns(UserWarning, match=r"reward was 1e\+09 in logged"):
+        agent.update()
+
+
+def test_a_checkpoint_that_holds_an_unknown_outlier_resumes(run, tmp_path):
+    """As the first release left one."""
+    file = shutil.copytree(run.path, tmp_path / "run") / "latest.safetensors"
+    arrays = {name: a for name, a in load_file(file).items() if not name.startswith("scaling.")}
+    arrays["buffer.0"][123, 4] = -1e30
+    arrays["statistics.rewards"][:] = np.inf, -np.inf
+    write_checkpoint(file, read_state(file), arrays)
+    with pytest.warns(UserWarning, match=r"reward was -1e\+30 in logged or earlier data"):
+        assert train(out=file.parent, resume=True, steps=800).agent.steps == 800
+
+
+def test_a_goal_that_is_reached_again_and_again_is_learnt_in_full():
+    agent, random = small_agent(critic_lr=1e-2, batch_size=256), np.random.default_rng(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step in range(1500):
+            is_goal = step > 300 and step % 20 == 0
+            reward = 100.0 if is_goal else -1e-3 * random.random()
+            agent.observe([is_goal], [0], reward, [0], True, False)
+            agent.update()
+    batch = {"obs": [[1]], "action": [[0]], "reward": [100], "next_obs": [[0]], "terminated": [1]}
+    assert agent.update(batch).q_value == pytest.approx(100, rel=0.1)
+
+
+def test_a_plant_that_leaves_its_rest_has_no_outlier():
+    agent, random = small_agent(), np.random.default_rng(0)
+    for step in range(700):
+        obs = [1e-3 * random.standard_normal() + 5 * (step > 500)]
+        agent.observe(obs, [0], -1, obs, False, False)
+        quietly(agent.update)
+
+
+def test_a_run_that_has_learnt_is_not_reported(tmp_path):
+    run = quietly(lambda: train(partial(Regulator, 10, 350, 1e3), out=tmp_path, **QUICK))
+    quietly(lambda: export(run, tmp_path / "policy.onnx"))
+
+
+class PaysForEffort(Regulator):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(action[0] * np.sign(self.state[0])), *rest
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "words"),
+    [
+        (
+            partial(Regulator, [1, 10], [0, 1e5]),
+            {"normalize_observations": False},
+            "is constant: .* 1 \\(saturated .* scale of the observations 'level'",
+        ),
+        (partial(Regulator, scale=0), {}, "is constant: .* none of its observations has ever"),
+        (partial(Regulator, reward=0), {"actor_lr": 0.1}, "is (con|sat).* reward has been 0 on"),
+        (Regulator, {"actor_lr": 1.0}, "is (constant|saturated): .* learning rate"),
+        (PaysForEffort, {}, r"is saturated: .* on 9\d% of the steps.* the reward pays for that"),
+    ],
+)
+def test_training_and_the_export_report_an_actor_that_does_not_answer(
+    tmp_path, capsys, env, settings, words
+):
+    with pytest.warns(UserWarning, match=words.replace(" 1 ", " -?1 ")):
+        run = train(env, out=tmp_path, **QUICK | settings)
+    said = capsys.readouterr().err
+    assert ", but constant)" in said or ", but saturated)" in said
+    for source in (run, run.agent):
+        with pytest.warns(UserWarning, match=words.replace(" 1 ", " -?1 ")):
+            export(source, tmp_path / "policy.onnx")
