@@ -8,11 +8,14 @@ import json
 import multiprocessing
 import os
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.units import PendulumInUnits
 from td3_train import export, train
+from td3_train._config.presets import PRESETS
 from td3_train._evaluate.command import evaluate
 from td3_train._run.folder import holds_run
 from td3_train._run.loop import Progress
@@ -27,6 +30,8 @@ class Task:
     settings: dict[str, Any] = field(default_factory=dict)
     # Training stops at the first evaluation above this.
     enough: float = float("inf")
+    # Whether each seed draws other units for Pendulum. Returns are given in the plain task's.
+    has_units: bool = False
 
 
 TASKS = {
@@ -44,7 +49,9 @@ TASKS = {
     "td3": Task("Pendulum-v1", "td3", 20_000, -200),
     "ddpg": Task("Pendulum-v1", "ddpg", 20_000, -200),
     "oparl": Task("Pendulum-v1", "oparl", 20_000, -200),
+    "strong": Task("Pendulum-v1", "strong", 20_000, -200),
 }
+TASKS |= {f"{preset}-units": replace(TASKS[preset], has_units=True) for preset in PRESETS}
 
 
 def score(name: str, seed: int, out: Path) -> dict[str, Any]:
@@ -56,8 +63,13 @@ def score(name: str, seed: int, out: Path) -> dict[str, Any]:
     def go_on(progress: Progress) -> bool:
         return progress.evaluation is None or progress.evaluation.mean_return <= task.enough
 
+    env: Any = task.env
+    unit = 1.0
+    if task.has_units:
+        env = partial(PendulumInUnits, draw := 100 * list(PRESETS).index(task.preset) + seed)
+        unit = PendulumInUnits(draw).reward_unit
     run = train(
-        task.env,
+        env,
         task.preset,
         steps=task.steps,
         seed=seed,
@@ -71,7 +83,7 @@ def score(name: str, seed: int, out: Path) -> dict[str, Any]:
     result = {"task": name, "seed": seed, "steps": run.agent.steps}
     for checkpoint in ("best", "latest"):
         policy = export(run, folder / f"{checkpoint}.onnx", checkpoint=checkpoint)
-        result[checkpoint] = evaluate(policy, episodes=100).mean_return
+        result[checkpoint] = evaluate(policy, env, episodes=100).mean_return / unit
     saved.write_text(json.dumps(result))
     return result
 
