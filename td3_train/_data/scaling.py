@@ -151,6 +151,8 @@ class Scaling:
             return
         divisor, slack = (self.rewards[0], _REWARD_SLACK) if has_learnt else (1, 1)
         is_good = are_well_scaled(typical / divisor, self.peak_reward / divisor, slack)
+        # With the observations in some plant's units, rewards of a usual size are a coincidence.
+        is_good &= has_learnt or not (self.is_poor & self.scaled).any()
         self.rewards[0] = divisor if is_good or not typical else typical
 
     @property
