@@ -25,5 +25,9 @@ class TrainingError(Td3Error):
     """Training cannot go on, such as after the losses have diverged."""
 
 
+class DivergenceError(TrainingError):
+    """The networks give NaN or infinity, so they must not replace a checkpoint."""
+
+
 class TransitionError(TrainingError, UsageError):
     """An observation, action or reward that cannot be learnt from. The agent is unchanged."""

@@ -22,7 +22,7 @@ from td3_train._data.experience import Experience
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite, magnitude
-from td3_train._errors import TrainingError, TransitionError
+from td3_train._errors import DivergenceError, TrainingError, TransitionError
 from td3_train._learn.cuda_graph import CudaGraphExecutor
 from td3_train._learn.executor import Executor
 from td3_train._learn.learner import Learner
@@ -84,7 +84,7 @@ class AgentState:
         try:
             return self.explorer.act(slots, rows, actors, explores)
         except TrainingError as error:
-            raise TrainingError(f"step {self.steps + 1}: {error}") from None
+            raise type(error)(f"step {self.steps + 1}: {error}") from None
 
     def _workable(self, rows: Rows) -> Rows:
         """Rows stay on the host, and on a GPU if the agent is on one."""
@@ -230,7 +230,7 @@ class AgentState:
         arrays = {n: HOST.put(t) for n, t in tensors if not owners or n.partition(".")[0] in owners}
         for name, array in arrays.items():
             if not np.isfinite(array).all():
-                raise TrainingError(f"{name} is NaN or infinite: training has diverged. Not saved")
+                raise DivergenceError(f"{name} is NaN or infinite: training has diverged")
         return arrays
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:

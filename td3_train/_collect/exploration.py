@@ -11,7 +11,7 @@ from td3_train._arrays import Indices, Rows, device_of, with_rows
 from td3_train._config.schema import Config
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite
-from td3_train._errors import TrainingError
+from td3_train._errors import DivergenceError
 
 # From raw inputs to actions from -1 to 1.
 Network = Callable[[Rows], Rows]
@@ -45,7 +45,7 @@ class Explorer:
         else:
             unit = actors[0](inputs)
         if actors and first_non_finite(unit):
-            raise TrainingError("the actor's output is NaN")
+            raise DivergenceError("the actor's output is NaN")
         if self.history.is_needed:
             self.history.advance(envs, inputs, device.cast(unit, "float32"))
         return self._actions.from_unit(unit)

@@ -12,7 +12,7 @@ from td3_train._arrays import HOST, Indices, Rows
 from td3_train._envs.batch import EnvBatch, Steps
 from td3_train._envs.info import InfoMeans
 from td3_train._envs.spaces import first_non_finite
-from td3_train._errors import TrainingError
+from td3_train._errors import DivergenceError, TrainingError
 
 
 class Controller(Protocol):
@@ -121,7 +121,7 @@ class Episodes:
     def _expect_finite(self, what: str, envs: Indices, rows: Rows) -> None:
         if place := first_non_finite(rows):
             episode = self._running[int(envs[place[0]])]
-            raise TrainingError(
+            raise (DivergenceError if what == "action" else TrainingError)(
                 f"evaluation episode {episode + 1}, step {self._lengths[episode] + 1}: the {what} "
                 "is NaN or infinite"
             )

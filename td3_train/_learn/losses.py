@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from td3_train._arrays import gpu
-from td3_train._errors import TrainingError
+from td3_train._errors import DivergenceError
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Losses:
 _NAMES = ("critic", "q_value", "actor", "optimistic_actor")
 
 
-def _diverged(cause: str) -> TrainingError:
-    return TrainingError(
+def _diverged(cause: str) -> DivergenceError:
+    return DivergenceError(
         f"{cause}: training has diverged. Try a lower learning rate, and leave reward_scale and "
         "normalize_observations at auto"
     )
