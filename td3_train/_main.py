@@ -4,16 +4,21 @@ It starts without any dependency, so that it can name those that a serving-only 
 """
 
 import importlib.util
+import os
 import re
 import shlex
 import sys
+import threading
 import traceback
 import warnings
+from contextlib import redirect_stderr
 
 from td3_serve._errors import Td3Error, printable_lines
+from td3_train._streams import lossy
 
 # Of the packages whose module has another name.
 _MODULES = {"pygame-ce": "pygame", "protobuf": "google"}
+_EXIT_SECONDS = 3
 
 
 def _tell(kind: str, message: str) -> None:
@@ -59,7 +64,25 @@ def _run() -> None:
     app()
 
 
+def _exit_if_stuck(status: int) -> None:
+    """Python waits for an env's threads, and a signal is not sent twice."""
+    if not threading.main_thread().is_alive():
+        os._exit(status)
+
+
 def main() -> None:
+    try:
+        with redirect_stderr(lossy(sys.stderr)):
+            _run_and_explain()
+    except SystemExit as end:
+        if isinstance(end.code, int) and end.code > 128:
+            timer = threading.Timer(_EXIT_SECONDS, _exit_if_stuck, [end.code])
+            timer.daemon = True
+            timer.start()
+        raise
+
+
+def _run_and_explain() -> None:
     warnings.showwarning = _show_warning
     try:
         _run()

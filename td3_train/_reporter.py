@@ -8,16 +8,17 @@ from rich import progress as rich
 from rich.console import Console
 
 from td3_serve._errors import printable_lines
+from td3_train._streams import lossy
 
 
 def say(message: str) -> None:
-    print(printable_lines(message), file=sys.stderr, flush=True)
+    print(printable_lines(message), file=lossy(sys.stderr), flush=True)
 
 
 class Reporter:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        console = Console(stderr=True)
+        console = Console(file=lossy(sys.stderr))
         self._bar = rich.Progress(
             rich.BarColumn(),
             rich.MofNCompleteColumn(),

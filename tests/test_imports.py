@@ -97,7 +97,7 @@ def test_help_loads_no_numeric_library(command):
 
 
 def test_no_module_of_training_reaches_into_anothers_private_members():
-    libraries = {"_asdict", "_replace", "_make", "_fields", "_foreach_lerp_", "_private"}
+    libraries = {"_asdict", "_replace", "_make", "_fields", "_foreach_lerp_", "_private", "_exit"}
     for file in (ROOT / "td3_train").rglob("*.py"):
         if "_importers" in file.parts:  # these read other libraries' objects
             continue

@@ -32,7 +32,7 @@ def _fresh_folder() -> Path:
 
 def demo(out: Path | None, steps: int, seed: int, force: bool = False) -> None:
     folder = out or _fresh_folder()
-    file = Output(folder / "policy.onnx", "policy", force=force).path  # refused before training
+    Output(folder / "policy.onnx", "policy", force=force)  # refused before training
     say(f"1/4 Training on {ENV}")
     run = train(
         ENV,
@@ -46,7 +46,7 @@ def demo(out: Path | None, steps: int, seed: int, force: bool = False) -> None:
         action_names=["torque"],
     )
     say("2/4 Exporting")
-    policy = Policy(export(run, file, force=force))
+    policy = Policy(export(run, run.path / "policy.onnx", force=force))
     print(f"Policy: {policy.path}")
 
     say("3/4 Driving the pendulum")

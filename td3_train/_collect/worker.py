@@ -1,5 +1,6 @@
 """A Ray actor that steps envs for the learner. It needs no torch, so that it starts quickly."""
 
+import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from td3_train._envs.forms import share_a_robot
 from td3_train._envs.interface import Interface
 from td3_train._envs.make import EnvMaker, batch_for, describe_failure
 from td3_train._envs.spaces import first_non_finite
-from td3_train._errors import TrainingError
+from td3_train._errors import DivergenceError, TrainingError
 from td3_train._evaluate.episodes import Episodes
 
 
@@ -47,8 +48,13 @@ class Chunk:
         ]
 
 
-def _as_ours(error: Exception) -> Td3Error:
+def _as_ours(error: BaseException) -> Td3Error:
     """The user's own kinds of exception may not exist where the learner is."""
+    *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+    if isinstance(error, SystemExit) and raiser.f_globals["__name__"].startswith("ray."):
+        raise error  # Ray's answer to SIGTERM: the worker is lost, and the env is not to blame
+    if isinstance(error, DivergenceError):
+        return error
     kind = UsageError if isinstance(error, UsageError) else TrainingError
     cause = error if isinstance(error, Td3Error) else f"the env raised {describe_failure(error)}"
     return kind(str(cause))
@@ -77,7 +83,7 @@ class Worker:
                     self._explorer.end(steps.envs[steps.ended])
                     batches.append(steps)
                     random_transitions -= len(steps.envs)
-        except Exception as error:
+        except BaseException as error:
             self._failure = _as_ours(error)
         has_gap, self._has_gap = self._has_gap, False
         sizes = [len(steps.envs) for steps in batches]
@@ -93,11 +99,15 @@ class Worker:
             if share_a_robot(envs.env, self._collector.envs.env):
                 self._give_up_episodes()
             return Episodes(episodes, max_steps).run(envs, ActorController(actor, envs.count), seed)
-        except Exception as error:
+        except BaseException as error:
             return _as_ours(error)
 
-    def close(self) -> None:
-        self._closing.close()
+    def close(self) -> Td3Error | None:
+        try:
+            self._closing.close()
+        except BaseException as error:
+            return _as_ours(error)
+        return None
 
     def _give_up_episodes(self) -> None:
         self._collector.stop()

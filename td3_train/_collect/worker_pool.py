@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,7 +32,7 @@ from td3_train._run.checkpoint import Arrays, Checkpoint
 # A worker steps only on request. With two open, it goes on while its answer waits to be read.
 _OPEN_REQUESTS = 2
 _MOST_LOSSES_IN_A_ROW = 3
-_PATIENCE_SECONDS, _CLOSING_SECONDS = 0.2, 10
+_PATIENCE_SECONDS, _CLOSING_SECONDS = 0.2, 8
 
 
 @dataclass(eq=False)
@@ -138,10 +139,20 @@ class WorkerPool:
         """No worker's episode can be replayed."""
         return []
 
-    def close(self) -> None:
+    def __enter__(self) -> "WorkerPool":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if closed := [member.worker.close.remote() for member in self._members]:
-                ray.wait(closed, num_returns=len(closed), timeout=_CLOSING_SECONDS)
+            closing = {member.worker.close.remote(): member for member in self._members}
+            if closing:
+                closed, _open = ray.wait(
+                    list(closing), num_returns=len(closing), timeout=_CLOSING_SECONDS
+                )
+                for answer in closed if kind is None else ():
+                    with suppress(RayError):
+                        if failure := ray.get(answer):
+                            raise self._blamed(closing[answer], failure)
         finally:
             for member in self._members:
                 ray.kill(member.worker)

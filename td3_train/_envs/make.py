@@ -4,9 +4,12 @@ import importlib
 import importlib.util
 import re
 import sys
+import sysconfig
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +21,10 @@ from td3_train._envs.forms import AnyEnv, is_env, is_vector, share_a_robot, sing
 from td3_train._envs.interface import Interface
 from td3_train._envs.singles import SingleEnvs
 from td3_train._envs.spaces import Reader
+from td3_train._envs.subprocesses import LastWords, describe_loss, end_if_broken, vector_env_of
 from td3_train._envs.vector import VectorEnvs
 from td3_train._envs.wrappers import Unwrapping, unwrap
+from td3_train._errors import TrainingError
 
 
 def split_file(name: str) -> tuple[Path, str] | None:
@@ -50,13 +55,36 @@ def is_plain(value: Any) -> bool:
     return not isinstance(value, str) or not set(value) & set("/\\:.")
 
 
+def _close(env: Any, _: object, earlier: BaseException | None, __: object) -> None:
+    """A failure to close does not hide the one that has stopped the work."""
+    try:
+        end_if_broken(env, has_failed=earlier is not None)
+        getattr(env, "close", lambda: None)()
+    except (Exception, SystemExit) as error:
+        failure = f"the env's close raised {describe_failure(error)}"
+        if earlier is None:
+            raise TrainingError(failure) from error
+        warnings.warn(failure, stacklevel=1)
+
+
 def describe_failure(error: BaseException) -> str:
     """An exception from the user's code, with the line that raised it in place of a traceback."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames[1:] if "site-packages" not in f.filename and f.filename[0] != "<"]
-    own = [f for f in own if Path(__file__).parents[1] not in Path(f.filename).parents]
+    if loss := describe_loss(error, _LAST_WORDS):
+        return f"{type(error).__name__}: {loss}"
+    ours = Path(__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    frames = [f for f in frames if f.filename[0] != "<" and ours not in Path(f.filename).parents]
+    own = [f for f in frames if "site-packages" not in f.filename]
+    own = [f for f in own if not Path(f.filename).is_relative_to(sysconfig.get_path("stdlib"))]
+    text = str(error).partition(" was raised from the")[0]
+    if isinstance(error, SystemExit):
+        own, code = own or frames, "" if error.code is None else repr(error.code)
+        text = f"it called exit({code})"
     where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error).partition(' was raised from the')[0]}{where}"
+    return f"{type(error).__name__}{': ' * bool(text)}{text}{where}"
+
+
+_LAST_WORDS = LastWords(describe_failure)
 
 
 def load_function(path: Path, function: str) -> Callable[..., Any]:
@@ -122,13 +150,13 @@ class EnvMaker:
             env = self._call()
         except UsageError:
             raise
-        except Exception as error:
-            raise UsageError(
-                f"the env {self._name!r} could not be made: {describe_failure(error)}"
-            ) from error
+        except (Exception, SystemExit) as error:
+            cause = describe_failure(error)
+            end_if_broken(vector_env_of(error), has_failed=True)
+            raise UsageError(f"the env {self._name!r} could not be made: {cause}") from error
         if not is_env(env):
             raise UsageError(f"{self._name} returned {type(env).__name__}, not a gymnasium env")
-        self._stack.callback(getattr(env, "close", lambda: None))
+        self._stack.push(partial(_close, env))
         return env  # type: ignore[no-any-return]
 
     def several(self, count: int) -> list[AnyEnv]:

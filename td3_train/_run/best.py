@@ -5,7 +5,6 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from td3_serve._errors import UsageError, did_you_mean, listing
@@ -13,6 +12,8 @@ from td3_train._actor.trained import TrainedActor
 from td3_train._config.schema import Config
 from td3_train._evaluate.episodes import Evaluation
 from td3_train._run.checkpoint import read_state, write_checkpoint
+from td3_train._run.folder import BEST
+from td3_train._run.live_folder import LiveFolder
 
 # What an evaluation's score depends on, beside the actor.
 _TERMS = ("eval_episodes", "eval_max_steps", "best_by")
@@ -23,9 +24,9 @@ class Best:
     """An untrained actor is the best only until a trained one has been evaluated."""
 
     def __init__(
-        self, path: Path, config: Config, has_own_rewards: bool, eval_env: str | None
+        self, folder: LiveFolder, config: Config, has_own_rewards: bool, eval_env: str | None
     ) -> None:
-        self._path, self._config = path, config
+        self._folder, self._config = folder, config
         self._terms: dict[str, Any] = {name: getattr(config, name) for name in _TERMS}
         self._terms |= {"beneath_normalize_reward": has_own_rewards, "eval_env": eval_env or False}
         self._has_warned = False
@@ -37,9 +38,9 @@ class Best:
 
     def restore(self, evaluate: Callable[[TrainedActor], Evaluation]) -> None:
         """If the terms have changed, the best so far is evaluated on the new ones."""
-        if not self._path.exists():
+        if not (path := self._folder.path / BEST).exists():
             return
-        trained, state = TrainedActor.load(self._path), read_state(self._path)
+        trained, state = TrainedActor.load(path), read_state(path)
         self.mean_return = earned = state["eval_return"]
         self._rank = trained.is_trained, state.get("score", earned), earned
         own = state.get("terms") or {name: getattr(trained.config, name) for name in _TERMS}
@@ -52,7 +53,7 @@ class Best:
                 warnings.warn(
                     f"the best checkpoint was evaluated over up to {cap} steps, so returns that "
                     "are cut shorter do not compete with it. To choose anew, move "
-                    f"{self._path} away",
+                    f"{self._folder.path / BEST} away",
                     stacklevel=2,
                 )
 
@@ -91,7 +92,8 @@ class Best:
         self.mean_return = result.mean_return
         self._rank, self._its_terms = (trained.is_trained, score, result.mean_return), self._terms
         state = {"eval_return": result.mean_return, "score": score, "terms": self._terms}
-        write_checkpoint(self._path, trained.description() | state, trained.arrays)
+        state |= trained.description()
+        self._folder.write(lambda folder: write_checkpoint(folder / BEST, state, trained.arrays))
 
     def verdict(self) -> str | None:
         """What the user should know at the end."""

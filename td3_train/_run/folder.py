@@ -19,6 +19,9 @@ VERSIONS = "versions.json"
 METRICS = "metrics.csv"
 LATEST = "latest.safetensors"
 BEST = "best.safetensors"
+EVENTS = "tensorboard/events.out.tfevents.td3"
+FILES = LATEST, BEST, CONFIG, VERSIONS, METRICS, EVENTS
+LOCK = ".lock"
 # In a folder of runs.
 SWEEP = "sweep.json"
 # How the files begin that a new run would replace, though they do not show a run.
@@ -73,10 +76,13 @@ def locate(folder: Path, wanted: str | None) -> tuple[str, Path]:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process ends, also by `kill -9`."""
+def sole_writer(folder: Path, place: Path | None = None) -> Iterator[None]:
+    """The system releases the lock when its process ends, also by `kill -9`.
+
+    `place` is another way to the folder, which stays right when that is moved.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock((place or folder) / LOCK, timeout=0)
     try:
         lock.acquire()
     except Timeout:

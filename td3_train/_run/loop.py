@@ -2,33 +2,32 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from td3_serve._errors import Td3Error, UsageError
-from td3_train._actor.actor import ActorController
+from td3_train._actor.actor import Actor, ActorController
 from td3_train._actor.trained import TrainedActor
 from td3_train._agent.agent import Agent, agent_of
 from td3_train._agent.state import AgentState
 from td3_train._arrays import Indices
 from td3_train._collect.collector import Collector
 from td3_train._envs.batch import EnvBatch, Steps
-from td3_train._envs.make import describe_failure
 from td3_train._envs.vector import VectorEnvs
-from td3_train._errors import TrainingError
+from td3_train._errors import DivergenceError
 from td3_train._evaluate.episodes import Episodes, Evaluation, cap_notice
 from td3_train._learn.losses import Losses
 from td3_train._reporter import Reporter
-from td3_train._run import folder as run_folder
+from td3_train._run import folder as run_folder, stopping, watchdog as waits
 from td3_train._run.best import Best
 from td3_train._run.checkpoint import Checkpoint, write_checkpoint
-from td3_train._run.interrupts import Interrupts
+from td3_train._run.live_folder import LiveFolder
 from td3_train._run.metrics import Metrics
 from td3_train._run.totals import EpisodeTotals
+from td3_train._run.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from td3_train._collect.worker_pool import WorkerPool
@@ -36,6 +35,8 @@ if TYPE_CHECKING:
 # Added to the run's seed. `td3 eval` starts at 0, so it does not repeat the episodes that chose the
 # best checkpoint.
 _EVALUATION_SEEDS = 1_000_000
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,6 @@ class Progress:
 Callback = Callable[[Progress], bool | None]
 
 
-class _Interrupted(Exception):
-    pass
-
-
 class Loop:
     """`judges` are the envs to evaluate on. Without them, the source's own envs do."""
 
@@ -68,19 +65,27 @@ class Loop:
         source: "Collector | WorkerPool",
         judges: EnvBatch | None,
         best: Best,
-        folder: Path,
+        folder: LiveFolder,
         reporter: Reporter,
+        watchdog: Watchdog,
     ) -> None:
         self._state, self._config, self.agent = state, state.config, agent_of(state)
-        self._source, self._judges = source, judges
-        self._host = source if isinstance(source, Collector) and not judges else None
-        self._folder, self._reporter = folder, reporter
+        self._source = source
+        self._folder, self._reporter, self._watchdog = folder, reporter, watchdog
         state.slots(range(source.count))
         self._totals = EpisodeTotals(source.count)
-        if not isinstance(source, Collector):
+        self._evaluate_on: Callable[[Actor, int, Callable[[], None]], Evaluation]
+        if isinstance(source, Collector):
+            self._host = None if judges else source
+            self._evaluate_on = partial(self._run_episodes_on, judges or source.envs)
+        else:
+            self._host, self._evaluate_on = None, source.evaluate
             source.on_gap = self._end_episodes
         self.best = best
-        self._interrupts = Interrupts()
+        # Whose code is running or has raised, unless it is td3's own.
+        self._turn: stopping.Turn | None = None
+        # Whether an env's next call may be a reset, where it may install signal handlers.
+        self._may_reset = True
         # The steps at which the last evaluation ended, and at which its actor was taken.
         self._evaluated_at = self._newest_actor = 0
         self._saved_at = state.steps
@@ -97,7 +102,10 @@ class Loop:
     def resume(self) -> None:
         """After `restore`. This steps the envs."""
         self.best.restore(self._run_episodes)
-        continued = self._source.resume()
+        try:
+            continued = self._source.resume()
+        except (Exception, SystemExit) as error:
+            raise stopping.failure_to_replay(error) from error
         if set(self._totals.running) - set(continued):
             warnings.warn(
                 "the env's state cannot be restored, so the episode starts again", stacklevel=2
@@ -117,42 +125,95 @@ class Loop:
             "episodes": self._totals.capture(),
             "evaluated_at": self._evaluated_at,
         }
-        write_checkpoint(self._folder / run_folder.LATEST, state, arrays | traces)
+        self._folder.write(
+            lambda folder: write_checkpoint(folder / run_folder.LATEST, state, arrays | traces)
+        )
         self._saved_at = self._state.steps
 
     def run(self, callback: Callback | None) -> None:
-        state, config = self._state, self._config
-        self._metrics = Metrics(self._folder, state.steps)
-        with self._interrupts, self._reporter.showing(state.steps, config.steps):
-            with suppress(_Interrupted):
-                self._evaluate_if_due()  # one that an interrupt cut short
-                while state.steps < config.steps and self._advance(callback):
-                    self._raise_if_interrupted()
-                    if self._is_due(self._saved_at, config.checkpoint_every):
-                        self.save()
-                if config.eval_episodes and self._newest_actor < state.steps:
-                    self._evaluate()
-            if self._metrics.written_at < state.steps:
+        self._metrics = Metrics(self._folder, self._state.steps)
+        with self._reporter.showing(self._state.steps, self._config.steps):
+            self._watchdog.rescue = self._finish
+            try:
+                self._train(callback)
+            except DivergenceError as error:
+                raise stopping.divergence(error, self._folder.path, self._saved_at) from None
+            finally:
+                self._watchdog.rescue = lambda: None
+
+    def _train(self, callback: Callback | None) -> None:
+        state, config, watchdog = self._state, self._config, self._watchdog
+        try:
+            watchdog.reclaim()
+            watchdog.raise_if_interrupted()
+            self._evaluate_if_due()  # one that an interrupt cut short
+            while state.steps < config.steps and self._advance(callback):
+                watchdog.raise_if_interrupted()
+                if self._is_due(self._saved_at, config.checkpoint_every):
+                    self.save()
+            if config.eval_episodes and self._newest_actor < state.steps:
+                self._evaluate()
+        except DivergenceError:
+            raise
+        except BaseException as error:
+            self._stop_for(error)
+        else:
+            self._finish()
+
+    def _stop_for(self, error: BaseException) -> None:
+        """What was learnt until then is saved. After a signal, an env's failure is no news."""
+        self._watchdog.catch_up()
+        turn, is_ours = self._turn, self._turn is None and isinstance(error, Exception)
+        if is_ours and not isinstance(error, Td3Error | OSError | Warning):
+            raise error  # an update may be half done, so the last checkpoint is the better one
+        if turn is None and not is_ours and not isinstance(error, waits.Interrupted):
+            self._turn = "env"  # a signal handler has raised it, at any point
+        if self._watchdog.received and not is_ours:
+            return self._finish()
+        self._save_as_stopped()
+        raise stopping.failure(error, turn, self._state.steps)
+
+    def _save_as_stopped(self) -> None:
+        """A step that did not finish leaves training's envs in a state that is not known."""
+        if self._turn == "env":
+            self._source.stop()
+            self._end_episodes(self._state.all_slots())
+        self.save()
+
+    def _finish(self) -> None:
+        try:
+            if self._metrics.written_at < (steps := self._state.steps):
                 self._log()
-            self.save()
-            if self._interrupts.received:
-                self._reporter.say(
-                    f"Interrupted, and saved at step {state.steps}. Go on with --resume"
-                )
+        except (OSError, UsageError):
+            self._save_as_stopped()
+            raise
+        self._save_as_stopped()
+        if self._watchdog.received:
+            self._reporter.say(
+                f"Interrupted, and saved at step {steps}. Go on with "
+                + stopping.resume_command(self._folder.path)
+            )
+
+    def _call(self, turn: stopping.Turn, function: Callable[..., _Result], *given: Any) -> _Result:
+        self._turn = turn
+        result = self._watchdog.call(waits.STEP_PATIENCE, function, *given)
+        self._turn = None
+        return result
 
     def _advance(self, callback: Callback | None) -> bool:
         """One step of every env, or a worker's several. False if the callback asked to stop."""
         state, go_on = self._state, True
-        try:
-            batches = self._source.collect(self._config.steps - state.steps)
-        except Exception as error:
-            raise self._failure(error) from _cause(error)
+        batches = self._call("env", self._source.collect, self._config.steps - state.steps)
+        if self._may_reset:
+            self._watchdog.reclaim()
         for steps in batches:
             try:
                 state.store(steps)
-            except Td3Error as error:
-                raise self._failure(error) from None
+            except Td3Error:
+                self._turn = "env"
+                raise
             episodes = self._totals.add(steps)
+            self._may_reset = bool(episodes)
             self._metrics.add_steps(steps, episodes.values())
             losses = state.update()
             self._metrics.add_losses(losses)
@@ -170,6 +231,7 @@ class Loop:
         is_last = self._state.steps == self._config.steps  # whose row waits for its evaluation
         if self._is_due(self._metrics.written_at, self._config.log_every) and not is_last:
             self._log()
+            self._watchdog.reclaim()
 
     def _report(
         self,
@@ -185,30 +247,13 @@ class Loop:
             earned = episodes[row][0] if row in episodes else None
             outcome = (losses, earned, evaluation) if row == last else (None, earned, None)
             info = steps.info.row(row) if steps.info else {}
-            wanted = callback(Progress(self.agent, self._state.steps - last + row, *outcome, info))
+            progress = Progress(self.agent, self._state.steps - last + row, *outcome, info)
+            wanted = self._call("callback", callback, progress)
             go_on &= wanted is None or bool(wanted)
         return go_on
 
     def _is_due(self, last: int, every: int) -> bool:
         return self._state.steps // every > last // every
-
-    def _raise_if_interrupted(self) -> None:
-        if self._interrupts.received:
-            raise _Interrupted
-
-    def _failure(self, error: Exception) -> Exception:
-        """A failing env stops the run, but what was learnt until then is saved."""
-        if isinstance(error, _Interrupted):
-            return error
-        self._source.stop()
-        self._end_episodes(self._state.all_slots())
-        self.save()
-        steps = self._state.steps
-        if isinstance(error, Td3Error):
-            stop = "" if str(error).endswith((".", "?")) else "."
-            return type(error)(f"{error}{stop} The run is saved at step {steps}")
-        cause = f"step {steps + 1}: the env raised {describe_failure(error)}"
-        return TrainingError(f"{cause}. The run is saved at step {steps}")
 
     def _evaluate_if_due(self) -> Evaluation | None:
         """On training's own envs, it waits for episodes to end."""
@@ -238,23 +283,19 @@ class Loop:
 
     def _evaluate(self) -> Evaluation:
         trained = self._state.trained()
-        try:
-            result = self._run_episodes(trained)
-        except Exception as error:
-            raise self._failure(error) from _cause(error)
+        result = self._call("evaluation", self._run_episodes, trained)
+        self._watchdog.reclaim()
         return self._note(trained, result)
 
     def _run_episodes(self, trained: TrainedActor) -> Evaluation:
-        config, source = self._config, self._source
-        seed = (config.seed * 1000 + _EVALUATION_SEEDS) % 2**30
-        if not isinstance(source, Collector):
-            return source.evaluate(trained.actor, seed, self._raise_if_interrupted)
-        envs, episodes = (
-            self._judges or source.envs,
-            Episodes(config.eval_episodes, config.eval_max_steps),
-        )
-        controller = ActorController(trained.actor, envs.count)
-        return episodes.run(envs, controller, seed, self._raise_if_interrupted).result()
+        seed = (self._config.seed * 1000 + _EVALUATION_SEEDS) % 2**30
+        return self._evaluate_on(trained.actor, seed, self._watchdog.raise_if_interrupted)
+
+    def _run_episodes_on(
+        self, envs: EnvBatch, actor: Actor, seed: int, on_step: Callable[[], None]
+    ) -> Evaluation:
+        episodes = Episodes(self._config.eval_episodes, self._config.eval_max_steps)
+        return episodes.run(envs, ActorController(actor, envs.count), seed, on_step).result()
 
     def _note(self, trained: TrainedActor, result: Evaluation) -> Evaluation:
         config, steps = self._config, self._state.steps
@@ -263,10 +304,7 @@ class Loop:
             warnings.warn(
                 f"{cap_notice(result, config.eval_max_steps)} (eval_max_steps)", stacklevel=2
             )
-        try:
-            is_best = self.best.offer(trained, result)
-        except UsageError as error:
-            raise self._failure(error) from None
+        is_best = self.best.offer(trained, result)
         self._evaluated_at, self._newest_actor = steps, trained.steps
         self._metrics.add_evaluation(result)
         self._log()
@@ -279,8 +317,3 @@ class Loop:
 
     def _log(self) -> None:
         self._metrics.write(self._state.steps, self._totals.ended, self._state.learner.updates)
-
-
-def _cause(error: Exception) -> Exception | None:
-    """Only the user's own exception has a traceback worth showing."""
-    return None if isinstance(error, Td3Error | _Interrupted) else error

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,8 @@ from td3_serve._text import as_text, delimiter_of
 from td3_train._envs.batch import Steps
 from td3_train._envs.info import MOST_NAMES, InfoMeans
 from td3_train._evaluate.episodes import Evaluation
-from td3_train._run.folder import METRICS
+from td3_train._run.folder import EVENTS, METRICS
+from td3_train._run.live_folder import LiveFolder
 
 if TYPE_CHECKING:
     from td3_train._learn.losses import Losses
@@ -27,7 +29,6 @@ COLUMNS = (
 )
 # Before the names in the env's `info`. They also keep a spreadsheet from taking one for a formula.
 _INFO_PREFIXES = ("info/", "eval_info/")
-EVENTS = "tensorboard/events.out.tfevents.td3"
 
 Row = dict[str, float]
 
@@ -114,27 +115,38 @@ def _named(prefix: str, means: dict[str, float]) -> Row:
     }
 
 
+def _append(name: str, data: bytes, folder: Path) -> None:
+    try:
+        with (folder / name).open("ab") as file:
+            file.write(data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder / name)) from None
+
+
 class Metrics:
     """Averages what it is given until each `write`. Rows past `step` were lost, and are dropped."""
 
-    def __init__(self, folder: Path, step: int) -> None:
-        self._csv, self._events = folder / METRICS, folder / EVENTS
+    def __init__(self, folder: LiveFolder, step: int) -> None:
+        self._folder = folder
         self._pending: defaultdict[str, list[float]] = defaultdict(list)
         self._unread: Losses | None = None
         self._info, self._evaluation = InfoMeans(), Row()
         self._since = step, time.monotonic()
-        write_atomically(self._events, _events(self._rewrite(step, COLUMNS), first=True))
+        folder.write(self._start)
 
-    def _rewrite(self, step: int, needed: Iterable[str]) -> list[Row]:
+    def _start(self, folder: Path) -> None:
+        rows = self._rewrite(self.written_at, COLUMNS, folder)
+        write_atomically(folder / EVENTS, _events(rows, first=True))
+
+    def _rewrite(self, step: int, needed: Iterable[str], folder: Path) -> list[Row]:
         """With these columns too. The user's own stay."""
-        header, rows = _read(self._csv) if self._csv.exists() else ([], [])
+        path = folder / METRICS
+        header, rows = _read(path) if path.exists() else ([], [])
         header = [name or own for name, own in zip(_own_names(header), header, strict=True)]
         header += [name for name in needed if name not in header]
         self._names = _own_names(header)
         rows = [(row, cells) for row, cells in rows if row["step"] <= step]
-        write_atomically(
-            self._csv, _as_csv([header, *(_cells(self._names, *each) for each in rows)])
-        )
+        write_atomically(path, _as_csv([header, *(_cells(self._names, *each) for each in rows)]))
         return [row for row, _ in rows]
 
     @property
@@ -185,14 +197,7 @@ class Metrics:
         self._info, self._evaluation, self._since = InfoMeans(), {}, (step, now)
         room = max(len(COLUMNS) + 2 * MOST_NAMES - len(self._names), 0)
         if new := [name for name in row if name not in self._names][:room]:
-            self._rewrite(step, new)
+            self._folder.write(partial(self._rewrite, step, new))
         row = {name: value for name, value in row.items() if name in self._names}
-        for path, data in (
-            (self._csv, _as_csv([_cells(self._names, row)])),
-            (self._events, _events([row], first=False)),
-        ):
-            try:
-                with path.open("ab") as file:
-                    file.write(data)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, str(path)) from None
+        self._folder.write(partial(_append, METRICS, _as_csv([_cells(self._names, row)])))
+        self._folder.write(partial(_append, EVENTS, _events([row], first=False)))

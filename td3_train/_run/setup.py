@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -33,8 +33,10 @@ from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
 from td3_train._run.best import Best
 from td3_train._run.checkpoint import open_checkpoint, read_header
+from td3_train._run.live_folder import LiveFolder
 from td3_train._run.loop import Loop
 from td3_train._run.metrics import read_metrics
+from td3_train._run.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from td3_train._collect.worker_pool import WorkerPool
@@ -89,12 +91,18 @@ def _point_out_wrappers(names: Sequence[str]) -> None:
 @dataclass
 class Setup:
     stack: ExitStack
-    folder: Path
+    live_folder: LiveFolder
     # None if the settings name it.
     own_env: "EnvSource | None"
     eval_env: "EnvSource | None"
     address: str | None
     reporter: Reporter
+    watchdog: Watchdog
+
+    @property
+    def folder(self) -> Path:
+        """To read from and to name. It is asked for anew, since an env may call os.chdir."""
+        return self.live_folder.path
 
     def start(self, given: Settings, data: Sequence[Path]) -> Loop:
         config = resolve(given)
@@ -112,10 +120,11 @@ class Setup:
         self._read(data, state)
         loop = self._loop(state, envs, config.env)
 
-        self.stack.enter_context(run_folder.sole_writer(self.folder))
+        self.watchdog.hold()
+        self.live_folder.claim()
         self._expect_free()
-        loop.save()  # first, so that a run that exists at all can be resumed
         (self.folder / run_folder.CONFIG).unlink(missing_ok=True)
+        loop.save()  # first, so that a run that exists at all can be resumed
         self._announce(
             f"Training {config.preset} for {config.steps} steps in {self.folder}", state, envs
         )
@@ -123,7 +132,7 @@ class Setup:
 
     def resume(self, given: Settings, data: Sequence[Path]) -> Loop:
         run_folder.expect_run(self.folder)
-        self.stack.enter_context(run_folder.sole_writer(self.folder))
+        self.live_folder.claim()
         file, latest = self.folder / run_folder.CONFIG, self.folder / run_folder.LATEST
         steps, before = read_header(latest)
         changes = merge(read_settings(file) if file.exists() else {}, given)
@@ -138,13 +147,13 @@ class Setup:
                 "run's total. Give a larger one"
             )
         made = self._open(name, config, given)
-        with open_checkpoint(latest) as checkpoint:
+        with open_checkpoint(self.folder / run_folder.LATEST) as checkpoint:
             state = AgentState.restored(checkpoint, changes)
         _point_out_wrappers(state.interface.wrappers)
         envs = batch_for(state.interface, made)
         self._read(data, state)
         loop = self._loop(state, envs, name)
-        with open_checkpoint(latest, verified=False) as checkpoint:
+        with open_checkpoint(self.folder / run_folder.LATEST, verified=False) as checkpoint:
             loop.restore(checkpoint)
         loop.resume()
         self._announce(f"Resuming {self.folder} at step {steps} of {config.steps}", state, envs)
@@ -224,20 +233,14 @@ class Setup:
     def _loop(self, state: AgentState, envs: EnvBatch, name: str | None) -> Loop:
         config, judges = state.config, None if state.config.workers else self._judges(state, envs)
         eval_env = outline(judges.env) if judges and self.eval_env is not None else None
-        best = Best(self.folder / run_folder.BEST, config, envs.has_own_rewards, eval_env)
+        best = Best(self.live_folder, config, envs.has_own_rewards, eval_env)
+        around = self.live_folder, self.reporter, self.watchdog
         if config.workers:
-            return Loop(
-                state,
-                self._workers(state, name, envs.count),
-                None,
-                best,
-                self.folder,
-                self.reporter,
-            )
+            return Loop(state, self._workers(state, name, envs.count), None, best, *around)
         if self.address:
             raise UsageError("--address is where the workers run. Give their number in --workers")
         collector = Collector(envs, state.act, config.seed, config.replay_episode)
-        return Loop(state, collector, judges, best, self.folder, self.reporter)
+        return Loop(state, collector, judges, best, *around)
 
     def _workers(self, state: AgentState, name: str | None, envs: int) -> "WorkerPool":
         if name is None or self.own_env is not None or self.eval_env is not None:
@@ -249,4 +252,4 @@ class Setup:
         from td3_train._collect.worker_pool import WorkerPool
 
         self.stack.enter_context(connected(self.address))
-        return self.stack.enter_context(closing(WorkerPool(state, name, envs)))
+        return self.stack.enter_context(WorkerPool(state, name, envs))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,15 @@ from td3_train._config.editing import write_config
 from td3_train._config.schema import Config, first_update
 from td3_train._config.settings import PathLike, Settings, as_paths, gather, resolve
 from td3_train._envs.forms import is_env
-from td3_train._envs.make import short_name
+from td3_train._envs.make import absolute_name, short_name
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
+from td3_train._run.live_folder import LiveFolder
 from td3_train._run.loop import Callback
 from td3_train._run.metrics import COLUMNS, read_metrics
 from td3_train._run.setup import EnvSource, Setup
+from td3_train._run.stopping import closing_envs, setting_up
+from td3_train._run.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,18 @@ def train(
     own_env = None if isinstance(env, str) else env
     if own_env is not None:
         _fit_settings(given, own_env)
-    folder = Path(out) if out else _default_folder(resolve(given), own_env)
+    folder = LiveFolder(Path(out) if out else _default_folder(resolve(given), own_env))
+    # An env may call os.chdir.
+    files = [file.absolute() for file in as_paths(data)]
+    eval_env = absolute_name(eval_env) if isinstance(eval_env, str) else eval_env
 
-    with ExitStack() as stack:
-        setup = Setup(stack, folder, own_env, eval_env, address, Reporter(progress))
-        loop = (setup.resume if resume else setup.start)(given, as_paths(data))
+    with Watchdog() as watchdog, closing(folder), closing_envs(watchdog) as stack:
+        setup = Setup(stack, folder, own_env, eval_env, address, Reporter(progress), watchdog)
+        loop = setting_up(watchdog, setup.resume if resume else setup.start, given, files)
         agent = loop.agent
-        run_folder.remove_leftovers(folder)
-        write_config(folder / run_folder.CONFIG, agent.config)
-        run_folder.record_versions(folder, agent.steps)
+        folder.write(run_folder.remove_leftovers)
+        folder.write(lambda place: write_config(place / run_folder.CONFIG, agent.config))
+        folder.write(lambda place: run_folder.record_versions(place, agent.steps))
         with _torch_threads(agent.config.threads):
             loop.run(callback)
     if agent.updates == 0:
@@ -92,7 +98,7 @@ def train(
         )
     if verdict := loop.best.verdict():
         warnings.warn(verdict, stacklevel=2)
-    return Run(folder, agent, loop.best.mean_return)
+    return Run(folder.path, agent, loop.best.mean_return)
 
 
 def _fit_settings(given: Settings, own_env: EnvSource) -> None:

@@ -72,6 +72,7 @@ def test_workers_on_this_machine(tmp_path):
         lost_workers_are_replaced(tmp_path / "lost", "Witness")
         lost_workers_are_replaced(tmp_path / "vector", "witnesses")
         a_failing_env_stops_the_run(tmp_path / "failing")
+        an_env_that_exits_stops_the_run(tmp_path / "exiting")
         pendulum_is_solved(tmp_path / "pendulum")
         reserved_cpus_are_counted_once(tmp_path / "reserved")
 
@@ -103,6 +104,22 @@ def lost_workers_are_replaced(folder, name):
     with pytest.warns(UserWarning, match="episode starts again"):
         agent = train(out=run.path, resume=True, steps=800, workers=1).agent
     assert_each_step_is_there_once(agent, 3)
+
+
+def an_env_that_exits_stops_the_run(folder):
+    folder.mkdir()
+    (folder / "quit.py").write_text(
+        "import sys, gymnasium\n"
+        "def make(method):\n"
+        "    env = gymnasium.make('Pendulum-v1')\n"
+        "    setattr(env, method, lambda *_: sys.exit(0))\n"
+        "    return env\n"
+    )
+    for method, steps in ("step", 0), ("close", 60):
+        options = SMALL | {"workers": 1, "steps": 60, "out": folder / method}
+        with pytest.raises(TrainingError, match=r"worker 0: .*exit\(0\) .*quit.py, line 4"):
+            train(f"{folder}/quit.py:make", env_kwargs={"method": method}, **options)
+        assert Agent.load(folder / method).steps == steps
 
 
 def a_failing_env_stops_the_run(folder):

@@ -281,7 +281,8 @@ from td3_train import train
 def run(folder, fatal):
     count = itertools.count()
     def watch(event, arguments):
-        ours = event in ("open", "os.rename") and str(arguments[0]).startswith(folder)
+        is_file = event in ("open", "os.rename")
+        ours = is_file and os.path.realpath(str(arguments[0])).startswith(folder)
         if ours and next(count) == fatal:
             for partial in pathlib.Path(folder).glob("**/.*.partial"):
                 os.truncate(partial, partial.stat().st_size // 2)
