@@ -1,5 +1,6 @@
 """`td3 demo`, `td3 train` and `td3 sweep`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from td3_serve._cli.app import (
 from td3_serve._errors import UsageError
 from td3_train._cli.options import ENV_HELP, results_only
 from td3_train._config.presets import PRESETS
+from td3_train._streams import lossy
 
 # Those that `train` and `sweep` share.
 EnvArgument = Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)]
@@ -113,7 +115,7 @@ def train(
     with results_only():
         run = train(config=config, data=data, out=out, resume=resume, address=address, **settings)
     best = "" if run.best_return is None else f", best evaluation {run.best_return:.1f}"
-    print(f"{run.path}: {run.agent.steps} steps{best}")
+    print(f"{run.path}: {run.agent.steps} steps{best}", file=lossy(sys.stdout), flush=True)
 
 
 @app.command()
