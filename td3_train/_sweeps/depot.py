@@ -12,7 +12,7 @@ import ray
 
 from td3_serve._files import replacing
 from td3_train._run import folder as run_folder
-from td3_train._run.metrics import EVENTS
+from td3_train._run.folder import EVENTS
 
 _PIECE_BYTES = 32 << 20
 # The checkpoint comes last, as in training: rows of metrics beyond it are dropped on resume.
