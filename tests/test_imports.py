@@ -103,5 +103,5 @@ def test_no_module_of_training_reaches_into_anothers_private_members():
             continue
         nodes = list(ast.walk(ast.parse(file.read_text())))
         uses = [n for n in nodes if isinstance(n, ast.Attribute) and re.match(r"_[a-z]", n.attr)]
-        own = {n.attr for n in uses if ast.unparse(n.value) in ("self", "cls")}
+        own = {n.attr for n in uses if ast.unparse(n.value) in ("self", "cls", "super()")}
         assert {n.attr for n in uses} - own - libraries == set(), file
