@@ -18,7 +18,7 @@ class Reviewer:
         self._experience, self._learner, self._names = experience, learner, names
         self._scaling = experience.scaling
         self.say: Callable[[str], None] = say
-        # What to say if nothing is scaled.
+        # What to say if no observation is scaled.
         self.otherwise: list[str] = []
         self._said: tuple[bytes, float] | None = None
         self._named: set[tuple[int, int]] = set()
@@ -36,7 +36,8 @@ class Reviewer:
             learner.rescale(min(divisor / scaling.reward_divisor, 1))
         if is_learning and scaling.has_chosen and self._said != self._choice:
             self._said = self._choice
-            for line in findings.choice(scaling, self._names) or self.otherwise:
+            untouched = [] if scaling.scaled.any() else self.otherwise
+            for line in untouched + findings.choice(scaling, self._names):
                 self.say(line)
         self.name_outliers(step - _PATIENCE)
 

@@ -58,7 +58,7 @@ class AgentState:
         self.reviewer = Reviewer(experience, self.learner, interface.stored_observations.labels)
         self.steps = self.logged = 0
         # The steps after which training restarts an episode, or 0.
-        self.time_limit = 0
+        self.time_limit = 0 if config.max_episode_steps == "auto" else config.max_episode_steps
         self._actor_names = list(ACTORS)[: 1 + config.optimistic_actor]
         self.datasets: list[dict[str, Any]] = []
         self._slots: dict[Hashable, int] = {}
@@ -271,6 +271,7 @@ class AgentState:
             state["logged"],
             state["datasets"],
         )
-        agent.time_limit = checkpoint.state.get("time_limit", 0)
+        if config.max_episode_steps == before.max_episode_steps:
+            agent.time_limit = checkpoint.state.get("time_limit", 0)
         agent._updates_owed, agent._last_batch = state["updates_owed"], state["last_batch"]
         return agent

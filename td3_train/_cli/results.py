@@ -16,17 +16,13 @@ from td3_serve._cli.app import (
 )
 from td3_serve._errors import UsageError, printable
 from td3_train._cli.options import ENV_HELP, ActorOption, CheckpointOption, Source, results_only
-
-
-def _amount(value: float) -> str:
-    """Rewards come in any scale."""
-    return f"{value:.1f}" if abs(value) >= 1 or not value else f"{value:.3g}"
+from td3_train._numbers import rounded
 
 
 def _print_returns(result: dict[str, Any], env: str) -> None:
     name = f"{printable(result['name'])}: mean" if "name" in result else "Mean"
     print(
-        f"{name} return {_amount(result['mean_return'])} +- {_amount(result['std_return'])} "
+        f"{name} return {rounded(result['mean_return'])} +- {rounded(result['std_return'])} "
         f"over {len(result['returns'])} episodes of {env}"
     )
     for key, mean in result["info"].items():
@@ -34,9 +30,9 @@ def _print_returns(result: dict[str, Any], env: str) -> None:
 
 
 def _print_difference(difference: dict[str, Any]) -> None:
-    ends = " to ".join(map(_amount, difference["interval"] or ()))
+    ends = " to ".join(map(rounded, difference["interval"] or ()))
     interval = f"95% interval {ends}" if ends else "with no interval"
-    print(f"Difference in return {_amount(difference['mean'])}, {interval}")
+    print(f"Difference in return {rounded(difference['mean'])}, {interval}")
     print(f"{printable(difference['verdict'])}.")
 
 

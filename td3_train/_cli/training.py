@@ -16,6 +16,7 @@ from td3_serve._cli.app import (
 from td3_serve._errors import UsageError
 from td3_train._cli.options import ENV_HELP, results_only
 from td3_train._config.presets import PRESETS
+from td3_train._numbers import rounded
 from td3_train._streams import lossy
 
 # Those that `train` and `sweep` share.
@@ -114,7 +115,7 @@ def train(
 
     with results_only():
         run = train(config=config, data=data, out=out, resume=resume, address=address, **settings)
-    best = "" if run.best_return is None else f", best evaluation {run.best_return:.1f}"
+    best = "" if run.best_return is None else f", best evaluation {rounded(run.best_return)}"
     print(f"{run.path}: {run.agent.steps} steps{best}", file=lossy(sys.stdout), flush=True)
 
 

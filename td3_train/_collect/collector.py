@@ -73,6 +73,7 @@ class Collector:
         else:
             is_due = ~steps.ended
             self.envs.stop()
+            self.envs.is_fresh[:] = True  # as they will be, so that an evaluation can begin
         return steps._replace(truncated=steps.truncated | is_due, ended=steps.ended | is_due)
 
     def _step_with_guest(self, envs: Indices, rows: Rows) -> Steps:
@@ -95,6 +96,7 @@ class Collector:
         """Gives up the running episodes."""
         self.envs.stop()
         self._traces.clear()
+        self.guest = None
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
         numbers, arrays = [], Arrays()

@@ -74,11 +74,14 @@ class Worker:
         self._has_gap = False
         self._failure: Td3Error | None = None
 
-    def collect(self, actors: Sequence[Actor], random_transitions: int) -> Chunk:
+    def collect(
+        self, actors: Sequence[Actor], random_transitions: int, time_limit: int = 0
+    ) -> Chunk:
         batches: list[Steps] = []
         try:
             for _ in range(0 if self._failure else self._config.worker_steps):
                 self._actors = actors if random_transitions <= 0 else ()
+                self._collector.time_limit = time_limit
                 for steps in self._collector.collect(self._collector.count):
                     self._explorer.end(steps.envs[steps.ended])
                     batches.append(steps)
@@ -90,7 +93,7 @@ class Worker:
         return Chunk(Steps.joined(batches) if batches else None, sizes, has_gap, self._failure)
 
     def evaluate(
-        self, actor: Actor, episodes: int, seed: int, max_steps: int
+        self, actor: Actor, episodes: int, seed: int, max_steps: int, time_limit: int
     ) -> Episodes | Td3Error:
         try:
             if self._failure:
@@ -98,7 +101,9 @@ class Worker:
             envs = self._judges = self._judges or self._open(min(episodes, self._config.num_envs))
             if share_a_robot(envs.env, self._collector.envs.env):
                 self._give_up_episodes()
-            return Episodes(episodes, max_steps).run(envs, ActorController(actor, envs.count), seed)
+            return Episodes(episodes, max_steps, time_limit).run(
+                envs, ActorController(actor, envs.count), seed
+            )
         except BaseException as error:
             return _as_ours(error)
 

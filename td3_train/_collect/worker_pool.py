@@ -55,6 +55,8 @@ class WorkerPool:
 
     def __init__(self, agent: AgentState, env: str, envs_per_worker: int) -> None:
         self._agent, self._starts = agent, 0
+        # The steps after which an episode is truncated, or 0.
+        self.time_limit = 0
         self.count = agent.config.workers * envs_per_worker
         # Ends these envs' episodes, as at a time limit, so that no window reaches across a gap.
         self.on_gap: Callable[[Indices], None] = agent.end
@@ -110,7 +112,7 @@ class WorkerPool:
             on_step()
             while idle and unassigned:
                 member, start = idle.pop(), unassigned.popleft()
-                share = min(self._envs, episodes - start), seed + start, max_steps
+                share = min(self._envs, episodes - start), seed + start, max_steps, self.time_limit
                 awaited[member.worker.evaluate.remote(sent, *share)] = member, start
             for answer in ray.wait(list(awaited), timeout=_PATIENCE_SECONDS)[0]:
                 member, first = awaited.pop(answer)
@@ -187,7 +189,9 @@ class WorkerPool:
 
     def _request(self, member: _Member) -> None:
         random_transitions = self._agent.warmup_left - self._expected
-        member.requests.append(member.worker.collect.remote(self._actors(), random_transitions))
+        member.requests.append(
+            member.worker.collect.remote(self._actors(), random_transitions, self.time_limit)
+        )
         self._expected += self._per_request
 
     def _actors(self) -> Any:

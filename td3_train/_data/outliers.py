@@ -24,7 +24,7 @@ def median(sample: Doubles) -> Doubles:
     """One of each column's own values. Of two in the middle, it is the one nearer to zero."""
     ordered = np.sort(sample, axis=0)
     lower, upper = ordered[(len(sample) - 1) // 2], ordered[len(sample) // 2]
-    return np.where(abs(lower) < abs(upper), lower, upper)
+    return np.asarray(np.where(abs(lower) < abs(upper), lower, upper))
 
 
 def fences(sample: Doubles, centre: Doubles, factor: float, repeats: int) -> Fences:

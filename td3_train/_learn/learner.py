@@ -131,8 +131,11 @@ class Learner:
         Adam starts afresh: its moments would remember gradients of another size for very long.
         """
         for critics in (self.critics, self.target_critics):
-            torch._foreach_mul_(list(critics.layers[-1]), values)
-        torch._foreach_zero_([t for n, t in self.tensors().items() if n.startswith("adam.")])
+            for tensor in critics.layers[-1]:
+                tensor.mul_(values)
+        for name, tensor in self.tensors().items():
+            if name.startswith("adam."):
+                tensor.zero_()
 
     def _minimize(self, owner: str, loss: Tensor) -> None:
         """Only the owner's parameters get a gradient, so an actor's loss never moves a critic."""

@@ -11,6 +11,7 @@ from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_train._actor.trained import TrainedActor
 from td3_train._config.schema import Config
 from td3_train._evaluate.episodes import Evaluation
+from td3_train._numbers import rounded
 from td3_train._run.checkpoint import read_state, write_checkpoint
 from td3_train._run.folder import BEST
 from td3_train._run.live_folder import LiveFolder
@@ -29,18 +30,26 @@ class Best:
         self._folder, self._config = folder, config
         self._terms: dict[str, Any] = {name: getattr(config, name) for name in _TERMS}
         self._terms |= {"beneath_normalize_reward": has_own_rewards, "eval_env": eval_env or False}
+        self._terms["time_limit"] = 0
         self._has_warned = False
         # Whether it is trained, its score and its return.
         self._rank = False, -math.inf, -math.inf
         self._its_terms = self._terms
         self.mean_return: float | None = None
+        self.actor: TrainedActor | None = None
         self.untrained_return: float | None = None
+
+    def limit_to(self, steps: int) -> None:
+        """Evaluations' episodes end there from now on. Call `restore` next."""
+        self._terms = self._its_terms = self._terms | {"time_limit": steps}
+        self.untrained_return = None
 
     def restore(self, evaluate: Callable[[TrainedActor], Evaluation]) -> None:
         """If the terms have changed, the best so far is evaluated on the new ones."""
         if not (path := self._folder.path / BEST).exists():
             return
         trained, state = TrainedActor.load(path), read_state(path)
+        self.actor = trained
         self.mean_return = earned = state["eval_return"]
         self._rank = trained.is_trained, state.get("score", earned), earned
         own = state.get("terms") or {name: getattr(trained.config, name) for name in _TERMS}
@@ -89,7 +98,7 @@ class Best:
         return is_best
 
     def _keep(self, trained: TrainedActor, result: Evaluation, score: float) -> None:
-        self.mean_return = result.mean_return
+        self.actor, self.mean_return = trained, result.mean_return
         self._rank, self._its_terms = (trained.is_trained, score, result.mean_return), self._terms
         state = {"eval_return": result.mean_return, "score": score, "terms": self._terms}
         state |= trained.description()
@@ -101,6 +110,7 @@ class Best:
         if not is_trained or self.untrained_return is None or self.untrained_return <= earned:
             return None
         return (
-            f"the untrained actor scored {self.untrained_return:.1f}, more than the best trained "
-            f"one's {earned:.1f}. Train on, or see whether the reward pays for doing nothing"
+            f"the untrained actor scored {rounded(self.untrained_return)}, more than the best "
+            "trained "
+            f"one's {rounded(earned)}. Train on, or see whether the reward pays for doing nothing"
         )

@@ -10,6 +10,7 @@ import numpy as np
 
 from td3_serve._errors import Td3Error, UsageError
 from td3_train._actor.actor import Actor, ActorController
+from td3_train._actor.diagnosis import diagnose
 from td3_train._actor.trained import TrainedActor
 from td3_train._agent.agent import Agent, agent_of
 from td3_train._agent.state import AgentState
@@ -20,12 +21,14 @@ from td3_train._envs.vector import VectorEnvs
 from td3_train._errors import DivergenceError
 from td3_train._evaluate.episodes import Episodes, Evaluation, cap_notice
 from td3_train._learn.losses import Losses
+from td3_train._numbers import rounded
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder, stopping, watchdog as waits
 from td3_train._run.best import Best
 from td3_train._run.checkpoint import Checkpoint, write_checkpoint
 from td3_train._run.live_folder import LiveFolder
 from td3_train._run.metrics import Metrics
+from td3_train._run.time_limit import EndlessWatch, automatic_limit
 from td3_train._run.totals import EpisodeTotals
 from td3_train._run.watchdog import Watchdog
 
@@ -90,14 +93,48 @@ class Loop:
         self._evaluated_at = self._newest_actor = 0
         self._saved_at = state.steps
         self._guests_actor: TrainedActor | None = None
+        self._endless: EndlessWatch | None = None
+        self._judges = judges
+        self._use_time_limit()
         self._unreported: Evaluation | None = None
         self._warned_of_cap = False
+
+    def watch_for_an_endless_env(self) -> None:
+        def trial(steps: int) -> Evaluation:
+            assert self._judges
+            actor, episode = self._state.trained().actor, Episodes(1, steps)
+            given = self._judges, ActorController(actor, self._judges.count), _EVALUATION_SEEDS
+            return self._call(
+                "evaluation", episode.run, *given, self._watchdog.raise_if_interrupted
+            ).result()
+
+        self._endless = EndlessWatch(self._config, trial if self._judges else None)
+
+    def _use_time_limit(self) -> None:
+        self._source.time_limit = self._state.time_limit
+        self.best.limit_to(self._state.time_limit)
+
+    def _limit_if_endless(self, is_urgent: bool = False) -> None:
+        state, watch = self._state, self._endless
+        if not (watch and watch.is_endless(state.steps, self._totals.longest, is_urgent)):
+            return
+        self._endless, state.time_limit = None, automatic_limit(self._config)
+        self._reporter.say(
+            f"The env does not end its episodes, so it is restarted every {state.time_limit} "
+            "steps. To choose another length, or 0 for none, set max_episode_steps"
+        )
+        self._source.stop()
+        self._end_episodes(state.all_slots())
+        self._use_time_limit()
+        self._call("evaluation", self.best.restore, self._run_episodes)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         if "collector" in checkpoint.state:  # not in a file of Agent.save
             self._source.restore(checkpoint)
             self._totals.restore(checkpoint.state["episodes"])
             self._evaluated_at = self._newest_actor = checkpoint.state["evaluated_at"]
+            if self._endless and (watched := checkpoint.state.get("endless")):
+                self._endless.restore(watched)
 
     def resume(self) -> None:
         """After `restore`. This steps the envs."""
@@ -124,6 +161,7 @@ class Loop:
             "collector": collector,
             "episodes": self._totals.capture(),
             "evaluated_at": self._evaluated_at,
+            "endless": self._endless and self._endless.capture(),
         }
         self._folder.write(
             lambda folder: write_checkpoint(folder / run_folder.LATEST, state, arrays | traces)
@@ -227,6 +265,8 @@ class Loop:
         return go_on
 
     def _do_what_is_due(self) -> None:
+        if self._endless and self._state.steps >= self._endless.due_at:
+            self._limit_if_endless()
         self._unreported = self._evaluate_if_due() or self._unreported
         is_last = self._state.steps == self._config.steps  # whose row waits for its evaluation
         if self._is_due(self._metrics.written_at, self._config.log_every) and not is_last:
@@ -268,8 +308,7 @@ class Loop:
         """A vector env is only reset as a whole. So some of its envs lend their next episodes."""
         if host.guest is None and host.envs.is_fresh.any():
             self._guests_actor = trained = self._state.trained()
-            episodes = Episodes(self._config.eval_episodes, self._config.eval_max_steps)
-            host.guest = episodes, ActorController(trained.actor, host.count)
+            host.guest = self._episodes(), ActorController(trained.actor, host.count)
         if not (host.guest and self._guests_actor):
             return None
         episodes, controller = host.guest
@@ -282,6 +321,8 @@ class Loop:
         return self._note(self._guests_actor, episodes.result())
 
     def _evaluate(self) -> Evaluation:
+        if not self._totals.ended and self._config.eval_max_steps > automatic_limit(self._config):
+            self._limit_if_endless(is_urgent=True)
         trained = self._state.trained()
         result = self._call("evaluation", self._run_episodes, trained)
         self._watchdog.reclaim()
@@ -294,8 +335,13 @@ class Loop:
     def _run_episodes_on(
         self, envs: EnvBatch, actor: Actor, seed: int, on_step: Callable[[], None]
     ) -> Evaluation:
-        episodes = Episodes(self._config.eval_episodes, self._config.eval_max_steps)
-        return episodes.run(envs, ActorController(actor, envs.count), seed, on_step).result()
+        return (
+            self._episodes().run(envs, ActorController(actor, envs.count), seed, on_step).result()
+        )
+
+    def _episodes(self) -> Episodes:
+        config = self._config
+        return Episodes(config.eval_episodes, config.eval_max_steps, self._state.time_limit)
 
     def _note(self, trained: TrainedActor, result: Evaluation) -> Evaluation:
         config, steps = self._config, self._state.steps
@@ -308,10 +354,12 @@ class Loop:
         self._evaluated_at, self._newest_actor = steps, trained.steps
         self._metrics.add_evaluation(result)
         self._log()
-        remark = " (untrained)" if not trained.is_trained else " (best)" if is_best else ""
+        remarks = ["untrained"] if not trained.is_trained else ["best"] * is_best
+        remarks += [diagnosis.symptom] if (diagnosis := diagnose(trained)) else []
+        remark = f" ({', but '.join(remarks)})" if remarks else ""
         self._reporter.say(
             f"step {steps:>{len(str(config.steps))}}/{config.steps}: return "
-            f"{result.mean_return:.1f} +- {result.std_return:.1f}{remark}"
+            f"{rounded(result.mean_return)} +- {rounded(result.std_return)}{remark}"
         )
         return result
 

@@ -36,6 +36,7 @@ from td3_train._run.checkpoint import open_checkpoint, read_header
 from td3_train._run.live_folder import LiveFolder
 from td3_train._run.loop import Loop
 from td3_train._run.metrics import read_metrics
+from td3_train._run.time_limit import may_be_endless
 from td3_train._run.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 
 # A name, a function that returns an env, or the env itself.
 EnvSource: TypeAlias = "str | Callable[..., Any] | AnyEnv"
+
+_UNSCALED = "The task is well scaled, so its observations are used as they are"
 
 
 def _holds_nothing_to_lose(folder: Path) -> bool:
@@ -236,11 +239,17 @@ class Setup:
         best = Best(self.live_folder, config, envs.has_own_rewards, eval_env)
         around = self.live_folder, self.reporter, self.watchdog
         if config.workers:
-            return Loop(state, self._workers(state, name, envs.count), None, best, *around)
-        if self.address:
+            loop = Loop(state, self._workers(state, name, envs.count), None, best, *around)
+        elif self.address:
             raise UsageError("--address is where the workers run. Give their number in --workers")
-        collector = Collector(envs, state.act, config.seed, config.replay_episode)
-        return Loop(state, collector, judges, best, *around)
+        else:
+            collector = Collector(envs, state.act, config.seed, config.replay_episode)
+            loop = Loop(state, collector, judges, best, *around)
+        if not state.time_limit and may_be_endless(config, envs.env):
+            loop.watch_for_an_endless_env()
+        state.reviewer.say = self.reporter.say
+        state.reviewer.otherwise = [_UNSCALED] * (config.normalize_observations is None)
+        return loop
 
     def _workers(self, state: AgentState, name: str | None, envs: int) -> "WorkerPool":
         if name is None or self.own_env is not None or self.eval_env is not None:

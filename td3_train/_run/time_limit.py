@@ -22,10 +22,14 @@ _USUAL, _LONGEST = 1000, 10_000
 Trial = Callable[[int], Evaluation]
 
 
-def states_a_limit(env: AnyEnv) -> bool:
+def _states_a_limit(env: AnyEnv) -> bool:
     spec = attribute(env, "spec")
     limits = [getattr(spec, "max_episode_steps", None), *(attribute(env, n) for n in _OWN_LIMITS)]
     return any(isinstance(limit, numbers.Integral) and int(limit) > 0 for limit in limits)
+
+
+def may_be_endless(config: Config, env: AnyEnv) -> bool:
+    return config.max_episode_steps == "auto" and not _states_a_limit(env)
 
 
 def automatic_limit(config: Config) -> int:
@@ -39,16 +43,26 @@ class EndlessWatch:
 
     def __init__(self, config: Config, trial: Trial | None) -> None:
         self._trial = trial
-        # An episode of training that is longer than this is taken for endless.
-        self.patience = min(max(warmup(config), 2 * _USUAL), _LONGEST)
-        self.has_tried = trial is None
+        # An episode of training that is this long is taken for endless.
+        self._patience = min(max(warmup(config), 2 * _USUAL), _LONGEST)
+        self._has_tried = False
+        # The run's step before which no episode can be long enough to matter.
+        self.due_at = 0
 
-    def is_endless(self, longest: int, is_urgent: bool) -> bool:
+    def is_endless(self, step: int, longest: int, is_urgent: bool) -> bool:
         """`longest` is the length of the oldest running episode."""
-        if self._trial and not self.has_tried and (is_urgent or longest >= _USUAL):
-            result, self.has_tried = self._trial(_LONGEST), True
+        if self._trial and not self._has_tried and (is_urgent or longest >= _USUAL):
+            result, self._has_tried = self._trial(_LONGEST), True
             if result.capped:
                 return True
             if result.lengths[0] > _USUAL:
-                self.patience = _LONGEST
-        return longest >= self.patience
+                self._patience = _LONGEST + 1
+        may_try = self._trial and not self._has_tried
+        self.due_at = step + (_USUAL if may_try else self._patience) - longest
+        return longest >= self._patience
+
+    def capture(self) -> list[int]:
+        return [self._patience, self._has_tried]
+
+    def restore(self, state: list[int]) -> None:
+        self._patience, self._has_tried = state[0], bool(state[1])

@@ -36,6 +36,10 @@ class EpisodeTotals:
         self._is_whole[envs] = False
 
     @property
+    def longest(self) -> int:
+        return int(self._lengths.max())
+
+    @property
     def running(self) -> list[int]:
         return np.flatnonzero(self._lengths).tolist()
 

@@ -12,7 +12,8 @@ import torch
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
-from td3_train._agent.agent import Agent
+from td3_train._actor.diagnosis import diagnose
+from td3_train._agent.agent import Agent, state_of
 from td3_train._config.editing import write_config
 from td3_train._config.schema import Config, first_update
 from td3_train._config.settings import PathLike, Settings, as_paths, gather, resolve
@@ -96,6 +97,10 @@ def train(
             f"the run stopped at {agent.steps}",
             stacklevel=2,
         )
+    state, best = state_of(agent), loop.best.actor
+    state.reviewer.name_outliers(agent.steps)
+    if diagnosis := diagnose(best if best and best.is_trained else state.trained()):
+        warnings.warn(diagnosis.text, stacklevel=2)
     if verdict := loop.best.verdict():
         warnings.warn(verdict, stacklevel=2)
     return Run(folder.path, agent, loop.best.mean_return)

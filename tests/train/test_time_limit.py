@@ -31,7 +31,7 @@ def test_an_env_that_never_ends_is_learnt_as_well_as_with_a_time_limit(tmp_path,
         assert evaluate(endless, Endless, episodes=1).lengths == [200]
     assert "restarted every 200 steps" in capsys.readouterr().err
     assert ours.lengths == theirs.lengths
-    assert ours.mean_return == pytest.approx(theirs.mean_return, abs=0.3)
+    assert ours.mean_return > theirs.mean_return - 0.3 > -4
 
 
 def test_the_restart_is_a_time_limit_and_no_termination(short_run):
