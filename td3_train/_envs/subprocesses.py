@@ -22,9 +22,9 @@ class LastWords:
     def __init__(self, describe: Callable[[BaseException], str]) -> None:
         self._describe = describe
         self._shared = mmap.mmap(-1, 4096)
-        multiprocessing.util.register_after_fork(self, LastWords._listen)
+        multiprocessing.util.register_after_fork(self, LastWords.listen_in_child)
 
-    def _listen(self) -> None:
+    def listen_in_child(self) -> None:
         process: Any = multiprocessing.current_process()
         run = process.run
 
