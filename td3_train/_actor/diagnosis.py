@@ -10,7 +10,7 @@ from td3_train._data.findings import outliers
 from td3_train._data.scaling import Scaling, are_well_scaled, poorly_scaled
 
 # In the learner's units, where an action spans -1 to 1.
-_LEAST_CHANGE, _AT_A_BOUND = 1e-3, 0.99
+_LEAST_CHANGE, _AT_A_BOUND = 1e-3, 0.95
 _NEARLY_ALWAYS = 0.95
 _HIGH_RATE = 5e-3
 

@@ -16,6 +16,7 @@ from td3_train._data.scaling import Scaling
 from td3_train._data.windows import Windows
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
+from td3_train._envs.spaces import magnitude
 from td3_train._run.checkpoint import Arrays, Checkpoint, within
 
 # A checkpoint holds the buffer in pieces of this many bytes, and reads one at a time.
@@ -165,9 +166,12 @@ class Experience:
         self.windows.end(envs)
 
     def note_logged(self, log: Steps) -> None:
+        scaling, largest = self.scaling, max(magnitude(log.obs), magnitude(log.next_obs))
+        if largest > scaling.observation_alarm or magnitude(log.reward) > scaling.reward_alarm:
+            scaling.review_soon()
         for start in range(0, len(log.envs), _EPISODES_AT_ONCE):
             part = log.only(slice(start, start + _EPISODES_AT_ONCE))
-            self.scaling.statistics.add(part.obs, part.next_obs, part.reward.tolist(), 0)
+            scaling.statistics.add(part.obs, part.next_obs, part.reward.tolist(), 0)
 
     def add_logged(self, log: Steps) -> None:
         """Its episodes are taken side by side, as envs are. One ends where the rows do not join."""

@@ -294,10 +294,10 @@ def test_a_snapshot_brings_back_only_its_members():
 
 
 def test_divergence_stops_before_it_reaches_the_weights():
-    agent = fed()
+    agent = fed(reward_scale=1e30)
     before = critic_tensors(agent, 0)
     with pytest.raises(TrainingError, match="diverged"):
         agent.update(
-            {"obs": [[0]], "action": [[0]], "reward": [3e38], "next_obs": [[0]], "terminated": [0]}
+            {"obs": [[0]], "action": [[0]], "reward": [1], "next_obs": [[0]], "terminated": [0]}
         )
     assert torch.equal(critic_tensors(agent, 0), before)
