@@ -38,6 +38,11 @@ def _elements(contract: dict[str, Any], kind: str, open_end: str, *more: str) ->
     ]
 
 
+def _span(sides: list[list[float | None] | None], i: int) -> str:
+    ends = (end[i] if end else None for end in sides)
+    return " to ".join("open" if end is None else f"{end:g}" for end in ends)
+
+
 def show_summary(summary: dict[str, Any]) -> None:
     contract = summary["contract"]
     detail = summary["instruction_set"] or summary["fallback_reason"]
@@ -63,7 +68,19 @@ def show_summary(summary: dict[str, Any]) -> None:
     show_table(None, facts)
     if contract["observation_names"] or contract["observation_low"]:
         header = ["Observation", "Name", "Lowest seen", "Highest seen"]
-        show_table(header, _elements(contract, "observation", "unknown"))
+        rows = _elements(contract, "observation", "unknown")
+        for title, key, usual in (
+            (
+                "Warns outside",
+                "warning",
+                [contract["observation_low"], contract["observation_high"]],
+            ),
+            ("Space", "space", [None, None]),
+        ):
+            if (ends := [contract[f"observation_{key}_{end}"] for end in ("low", "high")]) != usual:
+                header.append(title)
+                rows = [[*row, _span(ends, i)] for i, row in enumerate(rows)]
+        show_table(header, rows)
     if contract["sealed"]:
         header = ["Action", "Name", "Low", "High", "Safe", "Tolerance"]
         rows = _elements(contract, "action", "none", "safe_action", "tolerance")

@@ -36,6 +36,7 @@ class GuardOptions(TypedDict, total=False):
     max_tilt: float | None
     frozen_after: float | Mapping[str, float] | None
     runaway_check: bool
+    limit_to_space: bool
 
 
 def _hold_steps(fallback: str, given: object) -> int | None:

@@ -27,7 +27,7 @@ _CAUSES = {
     Fault.non_finite_state: "the policy's memory became NaN or infinite",
     Fault.stale_observation: "the observation is older than max_age",
     Fault.observation_beyond_limit: "observation {observation} is beyond observation_limit, "
-    "or is gravity that is not of length 1",
+    "outside the space with limit_to_space, or gravity that is not of length 1",
     Fault.wrong_size: "a buffer has the wrong size",
     Fault.missed_deadline: "no answer from the server was collected by the deadline",
     Fault.backend_failed: "the back end failed",
@@ -56,7 +56,7 @@ def describe_fault(
 
 
 class Counters(NamedTuple):
-    """Since the runner was made. The three warnings count the steps that had them."""
+    """Since the runner was made. The four warnings count the steps that had them."""
 
     steps: int
     evaluations: int
@@ -67,6 +67,7 @@ class Counters(NamedTuple):
     observation_out_of_range: int
     resets: int
     swaps: int
+    observation_outside_space: int
 
 
 class Guarded(_core.Runner):

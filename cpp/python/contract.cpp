@@ -95,6 +95,12 @@ void bind_contract(py::module_& module) {
       .def_property_readonly("observation_terms", terms)
       .def_property_readonly("observation_low", array_of(&Contract::observation_low))
       .def_property_readonly("observation_high", array_of(&Contract::observation_high))
+      .def_property_readonly("observation_warning_low",
+                             array_of(&Contract::observation_warning_low))
+      .def_property_readonly("observation_warning_high",
+                             array_of(&Contract::observation_warning_high))
+      .def_property_readonly("observation_space_low", array_of(&Contract::observation_space_low))
+      .def_property_readonly("observation_space_high", array_of(&Contract::observation_space_high))
       .def_property_readonly("action_low", array_of(&Contract::action_low))
       .def_property_readonly("action_high", array_of(&Contract::action_high))
       .def_property_readonly("safe_action", array_of(&Contract::safe_action))

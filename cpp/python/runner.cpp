@@ -183,6 +183,7 @@ void bind_status(py::module_& module) {
       .value("action_clipped", action_clipped)
       .value("observation_out_of_range", observation_out_of_range)
       .value("change_limited", change_limited)
+      .value("observation_outside_space", observation_outside_space)
       .finalize();
 
   const py::handle warning_type = module.attr("StepWarning");
@@ -248,6 +249,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("safe_extras", &RunnerOptions::safe_extras)
       .def_readwrite("max_tilt", &RunnerOptions::max_tilt)
       .def_readwrite("runaway_check", &RunnerOptions::runaway_check)
+      .def_readwrite("limit_to_space", &RunnerOptions::limit_to_space)
       .def_readwrite("action_low", &RunnerOptions::action_low)
       .def_readwrite("action_high", &RunnerOptions::action_high)
       .def_readwrite("max_change", &RunnerOptions::max_change)
@@ -262,7 +264,8 @@ void bind_options(py::module_& module) {
 py::tuple counters(const PythonRunner& self) {
   const Counters c = self.runner.counters();
   return py::make_tuple(c.steps, c.evaluations, c.faults, c.latches, c.action_clipped,
-                        c.change_limited, c.observation_out_of_range, c.resets, c.swaps);
+                        c.change_limited, c.observation_out_of_range, c.resets, c.swaps,
+                        c.observation_outside_space);
 }
 
 }  // namespace

@@ -75,12 +75,13 @@ void bind_server(py::module_& module) {
   py::class_<Statistics>(module, "Statistics")
       .def(py::init<>())
       .def_readonly_static("bounds", &Statistics::bounds)
-      .def("add", &Statistics::add, py::arg("seconds"), py::arg("fault"),
-           py::arg("is_out_of_range") = false)
+      .def("add", &Statistics::add, py::arg("seconds"), py::arg("fault"), py::arg("warnings") = 0)
       .def_property_readonly("buckets", [](const Statistics& s) { return read(s.buckets); })
       .def_property_readonly("faults", [](const Statistics& s) { return read(s.faults); })
       .def_property_readonly("out_of_range",
                              [](const Statistics& s) { return s.out_of_range.load(); })
+      .def_property_readonly("outside_space",
+                             [](const Statistics& s) { return s.outside_space.load(); })
       .def_property_readonly("seconds",
                              [](const Statistics& s) { return double(s.nanoseconds) / 1e9; });
 

@@ -133,6 +133,7 @@ td3::RunnerOptions runner_options(const td3_runner_options* options) {
     to.frozen_after.by_term[name] = seconds[0];
   }
   to.runaway_check = !from.no_runaway_check;
+  to.limit_to_space = from.limit_to_space != 0;
   return to;
 }
 
@@ -151,7 +152,8 @@ td3_status step(td3_runner* runner, td3::Span<const Number> observation, td3::Sp
 // Programs that are already built return these into room of their own.
 static_assert(sizeof(td3_status) == 16 && sizeof(td3_counters) == 72 && sizeof(td3_jitter) == 40);
 static_assert(TD3_FAULT_RUNAWAY == static_cast<int>(td3::Fault::runaway));
-static_assert(TD3_WARNING_CHANGE_LIMITED == static_cast<int>(td3::change_limited));
+static_assert(TD3_WARNING_OBSERVATION_OUTSIDE_SPACE ==
+              static_cast<int>(td3::observation_outside_space));
 
 }  // namespace
 
@@ -237,6 +239,10 @@ td3_counters td3_runner_counters(const td3_runner* runner) {
           c.observation_out_of_range,
           c.resets,
           c.swaps};
+}
+
+uint64_t td3_runner_steps_outside_space(const td3_runner* runner) {
+  return runner ? runner->counters().observation_outside_space : 0;
 }
 
 void td3_runner_trip(td3_runner* runner) {

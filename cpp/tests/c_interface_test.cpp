@@ -181,3 +181,35 @@ TEST_CASE("C has a legged policy's defaults, and their options") {
   CHECK((fault_of(options, {}, gain) == TD3_FAULT_TRIPPED && gain == 5));
   td3_policy_free(policy);
 }
+
+TEST_CASE("a value outside the space has a warning of its own, or with an option is a fault") {
+  td3::Metadata contract = accumulator_contract();
+  contract["observation_warning_low"] = "[-1, -1]";
+  contract["observation_warning_high"] = "[1, 1]";
+  contract["observation_space_low"] = "[null, -0.5]";
+  contract["observation_space_high"] = "[null, 3]";
+  const std::string file = accumulator_graph().sealed(contract);
+  td3_policy* policy = td3_policy_from_bytes(file.data(), file.size(), 0);
+  td3_runner_options options = TD3_RUNNER_OPTIONS_INIT;
+  options.limit_to_space = 1;
+  td3_runner *warns = td3_runner_create(policy, nullptr),
+             *stops = td3_runner_create(policy, &options);
+  const auto step = [](td3_runner* runner, Floats observation) {
+    Floats action(2);
+    td3_runner_reset(runner, nullptr, 0);
+    return td3_runner_step(runner, observation.data(), 2, action.data(), 2, 0);
+  };
+  constexpr unsigned both =
+      TD3_WARNING_OBSERVATION_OUT_OF_RANGE | TD3_WARNING_OBSERVATION_OUTSIDE_SPACE;
+  CHECK(step(warns, {1, 1}).warnings == 0);
+  CHECK(step(warns, {2, 3}).warnings == TD3_WARNING_OBSERVATION_OUT_OF_RANGE);
+  const td3_status status = step(warns, {2, 4});
+  CHECK((status.fault == TD3_FAULT_NONE && status.warnings == both && status.element == 1));
+  CHECK((step(warns, {0, -0.75f}).warnings & both) == both);
+  CHECK(td3_runner_steps_outside_space(warns) == 2);
+  CHECK(step(stops, {2, 3}).fault == TD3_FAULT_NONE);
+  CHECK(step(stops, {2, 4}).fault == TD3_FAULT_OBSERVATION_BEYOND_LIMIT);
+  td3_runner_free(warns);
+  td3_runner_free(stops);
+  td3_policy_free(policy);
+}

@@ -8,7 +8,7 @@ from td3_serve import _core
 from td3_serve._observation import Doubles
 from td3_serve._replay.findings import Finding, Rank, counted_rows
 from td3_serve._replay.ranges import LIVELY, SMALL, Range
-from td3_serve._replay.statistics import Statistics
+from td3_serve._replay.statistics import Statistics, Tally
 
 _LEAST_CONSTANT_ROWS, _LEAST_FROZEN_ROWS = 20, 50
 
@@ -29,10 +29,14 @@ class ObservationChecks:
             high = np.where(empty, np.inf, known_good.high)
             self._reference = Range(low, high, is_sample=True)
         self.ranges = [each for each in (self._reference, self._contract) if each]
+        self._space = contract.observation_space_low, contract.observation_space_high
+        self._outside_space = Tally(contract.observation_size)
 
     def add(self, rows: Doubles) -> None:
         for expected in self.ranges:
             expected.add(rows, self.seen.rows)
+        low, high = self._space
+        self._outside_space.add(np.isfinite(rows) & ((rows < low) | (rows > high)), self.seen.rows)
         self.seen.add(rows)
 
     def _stuck(self, i: int, name: str) -> Finding | None:
@@ -146,4 +150,22 @@ class ObservationChecks:
             yield Finding(names[i], "non_finite", detail, int(non_finite.first[i]) + 1)
         stuck = {i: each for i, name in enumerate(names) if (each := self._stuck(i, name))}
         yield from stuck.values()
-        yield from (each for _, each in sorted(self._off_range(names, stuck).items()))
+        off_range = self._off_range(names, stuck)
+        yield from (each for _, each in sorted(off_range.items()))
+        yield from self._beyond_the_space(names, off_range)
+
+    def _beyond_the_space(
+        self, names: Sequence[str], off_range: dict[int, Finding]
+    ) -> Iterator[Finding]:
+        """Unless a wrong unit explains it. A real sensor may also pass a simulator's clip."""
+        (low, high), tally, good = self._space, self._outside_space, self._known_good
+        for i in np.flatnonzero(tally.count).tolist():
+            is_usual = (
+                good and i not in off_range and (good.low[i] < low[i] or good.high[i] > high[i])
+            )
+            if not (is_usual or (i in off_range and off_range[i].kind == "unit")):
+                detail = (
+                    f"is outside the env's space, {low[i]:.4g} to {high[i]:.4g}, on "
+                    f"{counted_rows(tally.count[i])}"
+                )
+                yield Finding(names[i], "outside_space", detail, int(tally.first[i]) + 1)

@@ -35,7 +35,9 @@ class Version:
 
     def __init__(self, policy: Policy, before: "Version | None" = None) -> None:
         self.policy, self.contract = policy, policy.contract
-        self.observation_range = self.contract.observation_low, self.contract.observation_high
+        contract = self.contract
+        self.warning_range = contract.observation_warning_low, contract.observation_warning_high
+        self.space = contract.observation_space_low, contract.observation_space_high
         self.replaced: list[str] = [*before.replaced, before.contract.checksum] if before else []
         del self.replaced[:-_REMEMBERED]
         # As clients get it.

@@ -37,6 +37,9 @@ class ContractDraft:
     extras: Mapping[str, Floats] = field(default_factory=dict)
     source: Mapping[str, str] = field(default_factory=dict)
     safety: Safety = field(default_factory=Safety)
+    # Outside it is a warning. Without one, outside `observation_range` is.
+    warning_range: tuple[Floats, Floats] | None = None
+    observation_space: tuple[Floats, Floats] | None = None
 
     @classmethod
     def of(cls, contract: _core.Contract) -> "ContractDraft":
@@ -57,6 +60,10 @@ class ContractDraft:
             contract.extras,
             contract.source,
             Safety.of(contract),
+            known(contract.observation_warning_low, contract.observation_warning_high)
+            if "td3.observation_warning_low" in contract.metadata
+            else None,
+            known(contract.observation_space_low, contract.observation_space_high),
         )
 
     def completed_safety(self, actions: int) -> Safety:
@@ -129,6 +136,9 @@ def _entries(draft: ContractDraft, model: onnx.ModelProto) -> dict[str, str]:
         **{f"extras.{key}": _numbers(values) for key, values in draft.extras.items()},
         **{f"source.{key}": value for key, value in draft.source.items()},
     }
+    for name, ends in (("warning", draft.warning_range), ("space", draft.observation_space)):
+        for side, end in zip(("low", "high"), ends or (), strict=False):
+            entries[f"observation_{name}_{side}"] = _numbers(end)
     if bounds:
         entries["action_saturates"] = json.dumps(_saturates(model, bounds, len(safe)))
     if draft.observation_terms:

@@ -50,6 +50,9 @@ def _contract_tables(contract: _core.Contract, tables: Tables) -> None:
     tables.floats(np.maximum(contract.action_low, -largest), "action_low")
     tables.floats(np.minimum(contract.action_high, largest), "action_high")
     tables.floats(contract.safe_action, "safe_action")
+    for name in ("warning_low", "warning_high", "space_low", "space_high"):
+        ends = getattr(contract, f"observation_{name}")
+        tables.floats(np.clip(ends, -largest, largest), name)
     tables.floats(contract.check_observations, "check_observations")
     tables.floats(contract.check_actions, "check_actions")
     tables.floats(contract.tolerance, "check_tolerance")
@@ -85,6 +88,9 @@ def to_header(model: onnx.ModelProto, prefix: str) -> Header:
         state_room=state_room,
         work=program.work_size,
         period=literal(contract.period or 0),
+        has_space=int(
+            np.isfinite([contract.observation_space_low, contract.observation_space_high]).any()
+        ),
         rows=len(contract.check_actions),
         tables="\n".join(tables.declarations),
         helpers="\n".join(program.helpers.values()),

@@ -108,6 +108,12 @@ struct Contract {
 
   /// No file states it: the policy is tried when it loads.
   MemoryKind memory_kind = MemoryKind::feedback;
+
+  /// Outside them is observation_out_of_range: the range seen, with the file's margin if it has
+  /// one.
+  std::vector<float> observation_warning_low, observation_warning_high;
+  /// Outside them is observation_outside_space: the env's Box, where training never left it.
+  std::vector<float> observation_space_low, observation_space_high;
 };
 
 }  // namespace td3

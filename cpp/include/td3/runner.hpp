@@ -91,6 +91,8 @@ struct RunnerOptions {
   /// Whether memory that a wild sample has thrown, or that keeps growing, is a fault. So is a
   /// legged policy's unbounded target, two turns from the safe action.
   bool runaway_check = true;
+  /// Whether a value outside the contract's observation space is a fault, and not only a warning.
+  bool limit_to_space = false;
 };
 
 /// Since the runner was made.
@@ -106,6 +108,8 @@ struct Counters {
   std::uint64_t resets = 0;
   /// Policies that have taken over.
   std::uint64_t swaps = 0;
+  /// Steps with that warning.
+  std::uint64_t observation_outside_space = 0;
 };
 
 /// One control loop's use of a policy: its memory, its buffers and the guard.

@@ -26,6 +26,8 @@ enum Warning : std::uint32_t {
   action_clipped = 1u << 0,
   observation_out_of_range = 1u << 1,
   change_limited = 1u << 2,
+  /// Always together with observation_out_of_range.
+  observation_outside_space = 1u << 3,
 };
 
 struct Status {

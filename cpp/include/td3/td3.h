@@ -38,7 +38,8 @@ enum {
 enum {
   TD3_WARNING_ACTION_CLIPPED = 1,
   TD3_WARNING_OBSERVATION_OUT_OF_RANGE = 2,
-  TD3_WARNING_CHANGE_LIMITED = 4
+  TD3_WARNING_CHANGE_LIMITED = 4,
+  TD3_WARNING_OBSERVATION_OUTSIDE_SPACE = 8
 };
 
 typedef struct td3_status {
@@ -87,12 +88,13 @@ typedef struct td3_runner_options {
   td3_table safe_extras;
   td3_table frozen_terms; /* frozen_after by a term's name, with one number each */
   uint64_t no_runaway_check;
+  uint64_t limit_to_space;
 } td3_runner_options;
 
 /* clang-format off */
 #define TD3_RUNNER_OPTIONS_INIT \
   {sizeof(td3_runner_options), TD3_THREE_PERIODS, 0, 0, 0, 0, {0, 0}, {0, 0}, {0, 0}, {0, 0}, \
-   {0, 0}, {0, 0}, 0, 0, 0, 0, 0, {0, 0}, {0, 0}, {0, 0}, 0}
+   {0, 0}, {0, 0}, 0, 0, 0, 0, 0, {0, 0}, {0, 0}, {0, 0}, 0, 0}
 /* clang-format on */
 
 typedef struct td3_counters {
@@ -150,6 +152,8 @@ int td3_runner_reset(td3_runner* runner, const float* pose, size_t size);
 /* Real-time, from any thread or signal handler. */
 void td3_runner_trip(td3_runner* runner);
 td3_counters td3_runner_counters(const td3_runner* runner);
+/* The count of TD3_WARNING_OBSERVATION_OUTSIDE_SPACE, for which that struct has no room. */
+uint64_t td3_runner_steps_outside_space(const td3_runner* runner);
 int td3_runner_swap(td3_runner* runner, const td3_policy* policy);
 int td3_runner_dump(const td3_runner* runner, const char* path);
 /* The runner's own observation buffer: all of it for a NULL `name`. `size` may be NULL. */

@@ -172,7 +172,7 @@ class Resolver {
     for (const Term& term : contract_.observation_terms)
       std::fill_n(&magnitudes[term.offset], term.size,
                   is_legged_ ? legged_limit(term.kind) : largest);
-    bool has_any = false;
+    bool has_any = false, has_space = false;
     for (std::size_t i = 0; i < places_.size(); ++i) {
       const std::uint32_t at = places_[i];
       const float given = options_.observation_limit.empty() ? NAN : options_.observation_limit[at];
@@ -185,7 +185,19 @@ class Resolver {
       const float most = std::isnan(given) ? usual : std::min(given, ceiling);
       low[at] = std::max(from, -most);
       high[at] = std::min(to, most);
+      if (options_.limit_to_space) {
+        const float floor = contract_.observation_space_low[i],
+                    top = contract_.observation_space_high[i];
+        low[at] = std::max(low[at], floor);
+        high[at] = std::min(high[at], top);
+        has_space |= floor != -infinity || top != infinity;
+      }
       has_any |= low[at] > -largest || high[at] < largest;
+    }
+    if (options_.limit_to_space && !has_space) {
+      throw Error(
+          "limit_to_space needs a policy that states its observation space, and this one does not. "
+          "Give observation_limit instead");
     }
     if (!has_any) return;
     rules_.limit_low = std::move(low);

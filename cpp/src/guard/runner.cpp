@@ -226,13 +226,14 @@ struct Runner::Data {
     counted.clipped.add(status.warnings & action_clipped);
     counted.limited.add(status.warnings & change_limited);
     counted.out_of_range.add(status.warnings & observation_out_of_range);
+    counted.outside_space.add(status.warnings & observation_outside_space);
   }
 
   /// Forgets the rehearsal.
   void clear_history() noexcept {
     for (Counter* counter :
          {&counted.steps, &counted.evaluations, &counted.faults, &counted.latches, &counted.clipped,
-          &counted.limited, &counted.out_of_range, &counted.resets}) {
+          &counted.limited, &counted.out_of_range, &counted.outside_space, &counted.resets}) {
       counter->clear();
     }
     if (ring) ring->clear();
@@ -267,6 +268,7 @@ struct Runner::Data {
   unsigned events = 0;
   struct {
     Counter steps, evaluations, faults, latches, clipped, limited, out_of_range, resets, swaps;
+    Counter outside_space;
   } counted;
 };
 
@@ -342,8 +344,9 @@ void Runner::swap(const Policy& policy) { data_->handover.offer(policy, data_->i
 
 Counters Runner::counters() const noexcept {
   const auto& c = data_->counted;
-  return {c.steps.get(),   c.evaluations.get(),  c.faults.get(), c.latches.get(), c.clipped.get(),
-          c.limited.get(), c.out_of_range.get(), c.resets.get(), c.swaps.get()};
+  return {c.steps.get(),   c.evaluations.get(),  c.faults.get(),       c.latches.get(),
+          c.clipped.get(), c.limited.get(),      c.out_of_range.get(), c.resets.get(),
+          c.swaps.get(),   c.outside_space.get()};
 }
 
 std::shared_ptr<const Ring> Runner::ring() const {

@@ -214,6 +214,23 @@ void read_terms(const Entries& entries, Contract& contract) {
   });
 }
 
+/// The range that warns lies within the space, so an ordinary step is compared with it alone.
+void read_observation_ranges(const Entries& entries, Contract& contract) {
+  const std::size_t size = contract.observation_size;
+  std::vector<float>&low = contract.observation_warning_low,
+  &high = contract.observation_warning_high;
+  entries.range("observation", size, contract.observation_low, contract.observation_high);
+  entries.range("observation_space", size, contract.observation_space_low,
+                contract.observation_space_high);
+  const bool has_margin = contract.metadata.count("td3.observation_warning_low") != 0;
+  entries.range(has_margin ? "observation_warning" : "observation", size, low, high);
+  for (std::size_t i = 0; i < size; ++i) {
+    const float from = contract.observation_space_low[i], to = contract.observation_space_high[i];
+    low[i] = std::clamp(low[i], from, to);
+    high[i] = std::clamp(high[i], from, to);
+  }
+}
+
 void read_safe_action(const Entries& entries, Contract& contract) {
   const auto inside = [&](float value, std::size_t i) {
     return std::clamp(value, contract.action_low[i], contract.action_high[i]);
@@ -300,8 +317,7 @@ Contract read_contract(const Metadata& metadata) {
       entries.element_names("observation_names", contract.observation_size);
   contract.action_names = entries.element_names("action_names", contract.action_size);
   read_terms(entries, contract);
-  entries.range("observation", contract.observation_size, contract.observation_low,
-                contract.observation_high);
+  read_observation_ranges(entries, contract);
   entries.range("action", contract.action_size, contract.action_low, contract.action_high);
   read_safe_action(entries, contract);
   contract.extras = read_extras(entries, contract, "extras.");

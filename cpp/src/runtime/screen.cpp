@@ -25,10 +25,11 @@ void Screen::Range::explain(const float* values, Fault fault, Warning warning,
 }
 
 Screen::Screen(const Contract& contract)
-    : observations_(contract.observation_low, contract.observation_high),
+    : observations_(contract.observation_warning_low, contract.observation_warning_high),
       actions_(contract.action_low, contract.action_high),
       unclipped_(actions_),
-      state_size_(contract.state_size) {
+      state_size_(contract.state_size),
+      space_(contract.observation_space_low, contract.observation_space_high) {
   // A graph clips by itself, so an action at its bound has been clipped. Rounding in a scale that
   // follows the clip may leave it just inside.
   for (std::size_t i = 0; i < contract.action_size; ++i) {
@@ -39,6 +40,15 @@ Screen::Screen(const Contract& contract)
     if (!std::isinf(low)) unclipped_.low[i] += margin;
     if (!std::isinf(high)) unclipped_.high[i] -= margin;
   }
+}
+
+Status Screen::explain_observation(const float* observation) const noexcept {
+  Status status;
+  observations_.explain(observation, Fault::non_finite_observation, observation_out_of_range,
+                        status);
+  if (status.ok() && !space_.holds(observation))
+    space_.explain(observation, Fault::non_finite_observation, observation_outside_space, status);
+  return status;
 }
 
 void Screen::look_at_state(const float* state, Status& status) const noexcept {

@@ -16,10 +16,7 @@ class Screen {
 
   Status inputs(const float* observation, const float* state) const noexcept {
     Status status;
-    if (!observations_.holds(observation)) {
-      observations_.explain(observation, Fault::non_finite_observation, observation_out_of_range,
-                            status);
-    }
+    if (!observations_.holds(observation)) status = explain_observation(observation);
     if (state_size_) look_at_state(state, status);
     return status;
   }
@@ -50,10 +47,12 @@ class Screen {
     std::vector<float> low, high;
   };
 
+  Status explain_observation(const float* observation) const noexcept;
   void look_at_state(const float* state, Status& status) const noexcept;
 
   Range observations_, actions_, unclipped_;
   std::size_t state_size_;
+  Range space_;
 };
 
 }  // namespace td3::detail

@@ -18,12 +18,13 @@ double seconds(Clock::duration span) { return std::chrono::duration<double>(span
 
 }  // namespace
 
-void Statistics::add(double seconds, Fault fault, bool is_out_of_range) noexcept {
+void Statistics::add(double seconds, Fault fault, std::uint32_t warnings) noexcept {
   const auto bucket = std::lower_bound(bounds.begin(), bounds.end(), seconds) - bounds.begin();
   buckets[static_cast<std::size_t>(bucket)].fetch_add(1, std::memory_order_relaxed);
   nanoseconds.fetch_add(static_cast<std::uint64_t>(seconds * 1e9), std::memory_order_relaxed);
   if (fault != Fault::none) faults[std::size_t(fault)].fetch_add(1, std::memory_order_relaxed);
-  if (is_out_of_range) out_of_range.fetch_add(1, std::memory_order_relaxed);
+  if (warnings & observation_out_of_range) out_of_range.fetch_add(1, std::memory_order_relaxed);
+  if (warnings & observation_outside_space) outside_space.fetch_add(1, std::memory_order_relaxed);
 }
 
 std::optional<Frame> Session::next(Channel& channel) {
@@ -68,8 +69,7 @@ std::optional<Frame> Session::answer_steps(Channel& channel, const Contract& con
     std::memcpy(request.data(), frame->payload.data(), request_bytes);
     channel.pop(*frame);
     const Status status = evaluate(request.data(), reply.data());
-    statistics.add(seconds(Clock::now() - start), status.fault,
-                   status.warnings & observation_out_of_range);
+    statistics.add(seconds(Clock::now() - start), status.fault, status.warnings);
     if (status.ok()) {
       channel.send({Kind::action, frame->sequence, contract.checksum, reply_bytes});
     } else {

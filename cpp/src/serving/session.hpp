@@ -15,12 +15,12 @@ struct Statistics {
   static constexpr std::array<double, 17> bounds{5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4,
                                                  5e-4, 1e-3, 2.5e-3, 5e-3, 1e-2, 2.5e-2,
                                                  5e-2, 0.1,  0.25,   0.5,  1};
-  void add(double seconds, Fault fault, bool is_out_of_range) noexcept;
+  void add(double seconds, Fault fault, std::uint32_t warnings) noexcept;
 
   std::array<std::atomic<std::uint64_t>, bounds.size() + 1> buckets{};
   std::array<std::atomic<std::uint64_t>, std::size_t(Fault::backend_failed) + 1> faults{};
-  /// Requests that were answered with the warning observation_out_of_range.
-  std::atomic<std::uint64_t> out_of_range{0};
+  /// Requests that were answered with each of the observation's warnings.
+  std::atomic<std::uint64_t> out_of_range{0}, outside_space{0};
   std::atomic<std::uint64_t> nanoseconds{0};
 };
 

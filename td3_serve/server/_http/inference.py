@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._core import Fault, Status
+from td3_serve._core import Fault, Status, StepWarning
 from td3_serve._errors import PolicyError, listing
 from td3_serve._observation import Floats
 from td3_serve._runner import describe_fault
@@ -17,6 +17,7 @@ from td3_serve.server._log import log
 
 VERSION = "1"
 # What follows the parameters in a reply.
+_OUTSIDE_SPACE = b', "observation_outside_space": true'
 OUTPUTS = b'}, "outputs": ['
 
 
@@ -24,7 +25,7 @@ class Reply(NamedTuple):
     body: bytes
     # Where binary tensors follow the JSON.
     json_length: int | None
-    # The part of the JSON that warns of an observation outside the range seen in training.
+    # The part of the JSON that warns of an observation that is out of range.
     warning: bytes = b""
 
 
@@ -72,6 +73,12 @@ def _with_new_state(request: Request, state_size: int) -> Request:
     return replace(request, inputs=request.inputs | {"state_in": zeros})
 
 
+def _first_outside(rows: Floats, low: Floats, high: Floats) -> tuple[int, int] | None:
+    observations = rows[..., : len(low)]
+    outside = (observations < low) | (observations > high)
+    return divmod(int(outside.argmax()), len(low)) if outside.any() else None
+
+
 def range_warning(version: Version, rows: Floats, status: Status | None = None) -> bytes:
     """Parameters for the reply, or nothing. Each row begins with an observation.
 
@@ -79,13 +86,19 @@ def range_warning(version: Version, rows: Floats, status: Status | None = None) 
     """
     if status is not None and status.element is None:
         return b""
-    low, high = version.observation_range
-    observations = rows[..., : len(low)]
-    outside = (observations < low) | (observations > high)
-    if not outside.any():
+    if not (place := _first_outside(rows, *version.warning_range)):
         return b""
-    place = divmod(int(outside.argmax()), len(low))
-    return b', "warning": "observation_out_of_range", "row": %d, "element": %d' % place
+    impossible = _first_outside(rows, *version.space)
+    text = b', "warning": "observation_out_of_range", "row": %d, "element": %d'
+    return text % impossible + _OUTSIDE_SPACE if impossible else text % place
+
+
+def warning_bits(warning: bytes) -> int:
+    """Of what `range_warning` gave."""
+    if not warning:
+        return 0
+    bits = StepWarning.observation_out_of_range
+    return bits | StepWarning.observation_outside_space if _OUTSIDE_SPACE in warning else bits
 
 
 def _step(version: Version, row: int, inputs: list[Floats]) -> tuple[Status, Floats]:

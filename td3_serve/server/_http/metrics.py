@@ -53,6 +53,7 @@ class Metrics(Collector):
             for fault in _FAULTS:
                 faults.add_metric([*labels, fault.name], statistics.faults[fault])
             warned.add_metric([*labels, "observation_out_of_range"], statistics.out_of_range)
+            warned.add_metric([*labels, "observation_outside_space"], statistics.outside_space)
         return [requests, faults, warned, latency]
 
     def _policies(self) -> list[Metric]:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from td3_serve._core import Fault
 from td3_serve._tokens import admits_bearer
 from td3_serve.server._catalog import Model, Version
-from td3_serve.server._http.inference import OUTPUTS, Reply, ports, range_warning
+from td3_serve.server._http.inference import OUTPUTS, Reply, ports, range_warning, warning_bits
 from td3_serve.server._http.reading import BINARY_LENGTH, Request
 from td3_serve.server._service import Service
 
@@ -91,7 +91,7 @@ class Repeats:
         warning = range_warning(pattern.version, row, status)
         head = b"".join((pattern.before, label, pattern.between, warning, pattern.after))
         statistics = pattern.model.statistics[self._transport]
-        statistics.add(time.perf_counter() - start, Fault.none, bool(warning))
+        statistics.add(time.perf_counter() - start, Fault.none, warning_bits(warning))
         return Reply(head + tensors.tobytes(), len(head))
 
     def ahead_of(self, application: ASGIApp) -> ASGIApp:

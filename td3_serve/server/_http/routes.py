@@ -123,7 +123,9 @@ class _Routes:
             if "fault" in error.details:
                 statistics.add(time.perf_counter() - start, Fault[error.details["fault"]])
             raise
-        statistics.add(time.perf_counter() - start, Fault.none, bool(reply.warning))
+        statistics.add(
+            time.perf_counter() - start, Fault.none, inference.warning_bits(reply.warning)
+        )
         request.scope[SHARE].hold(len(reply.body))
         if reply.json_length is None:
             return Response(reply.body, media_type="application/json")
