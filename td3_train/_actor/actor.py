@@ -10,8 +10,9 @@ from td3_train._actor.layers import Activation, Layer, Linear, run
 from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import Device, Indices, Rows, device_of
 from td3_train._config.schema import Config
+from td3_train._envs.actions import Actions
 from td3_train._envs.interface import Interface
-from td3_train._envs.spaces import Actions, Observations
+from td3_train._envs.spaces import Observations
 
 
 @dataclass(frozen=True)

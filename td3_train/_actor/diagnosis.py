@@ -30,8 +30,9 @@ def diagnose(trained: TrainedActor) -> Diagnosis | None:
     unit = trained.actor.unit_actions(trained.typical_inputs)
     share = np.mean(abs(unit[:, can_move]) >= _AT_A_BOUND)
     if np.ptp(unit[:, can_move], axis=0).max() < _LEAST_CHANGE:
-        values = ", ".join(f"{value:.4g}" for value in actions.from_unit(unit[:1])[0, :8])
-        values += ", ..." * (actions.size > 8) + " (saturated at its bounds)" * bool(share == 1)
+        action = trained.interface.unwrapped_actions(actions.from_unit(unit[:1]))[0]
+        values = ", ".join(f"{value:.4g}" for value in action[:8])
+        values += ", ..." * (len(action) > 8) + " (saturated at its bounds)" * bool(share == 1)
         symptom, seen = "constant", f"whatever it observes, its action is {values}"
     elif share >= _NEARLY_ALWAYS:
         symptom, seen = "saturated", f"its actions are at their bounds on {share:.0%} of the steps"

@@ -17,9 +17,10 @@ from td3_train._collect.collector import Collector
 from td3_train._collect.exploration import Explorer
 from td3_train._config.schema import Config
 from td3_train._envs.batch import EnvBatch, Steps
+from td3_train._envs.changes import expect_unchanged
 from td3_train._envs.forms import share_a_robot
 from td3_train._envs.interface import Interface
-from td3_train._envs.make import EnvMaker, batch_for, describe_failure
+from td3_train._envs.make import EnvMaker, batch_of, describe_failure
 from td3_train._envs.spaces import first_non_finite
 from td3_train._errors import DivergenceError, TrainingError
 from td3_train._evaluate.episodes import Episodes
@@ -120,7 +121,8 @@ class Worker:
         self._has_gap = True
 
     def _open(self, count: int) -> EnvBatch:
-        return batch_for(self._interface, self._maker.several(count))
+        members = expect_unchanged(self._interface, self._config, self._maker.several(count))
+        return batch_of(members, self._interface.reader)
 
     @cached_property
     def _collector(self) -> Collector:

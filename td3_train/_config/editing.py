@@ -44,6 +44,27 @@ def _comments(statement: str) -> list[str]:
     return found
 
 
+def _assignments(settings: dict[str, Any]) -> str:
+    """A setting by term gets dotted keys, since a table would swallow the lines after it."""
+    return "".join(
+        "".join(f"{name}.{tomli_w.dumps({key: part})}" for key, part in value.items())
+        if isinstance(value, dict)
+        else tomli_w.dumps({name: value})
+        for name, value in settings.items()
+    )
+
+
+def _env_tables(tables: str) -> str:
+    """Of a setting by term, only the comments stay. It is written anew."""
+    by_term = Config.model_fields.keys() - {"env_kwargs"}
+    return "".join(
+        "".join(f"{comment}\n" for comment in _comments(table))
+        if by_term & {key.lower().replace("-", "_") for key in _parsed(table) or ()}
+        else table
+        for table in re.split(r"(?m)^(?=\s*\[)", tables)
+    )
+
+
 def write_config(path: Path, config: Config) -> None:
     text = to_toml(config)
     if path.is_file():
@@ -56,14 +77,14 @@ def write_config(path: Path, config: Config) -> None:
                 new = {name: wanted.pop(name)} if name in wanted else {}
                 if name != "env_kwargs" and new != {name: value}:  # those cannot change
                     statement = (
-                        "  ".join([tomli_w.dumps(new).strip(), *_comments(statement)]).strip()
-                        + "\n"
+                        "  ".join([_assignments(new).strip(), *_comments(statement)]).strip() + "\n"
                     )
             kept.append(statement)
-        added = tomli_w.dumps(
+        added = _assignments(
             {name: value for name, value in wanted.items() if name != "env_kwargs"}
         )
-        rest = tables or tomli_w.dumps({n: wanted[n] for n in wanted.keys() & {"env_kwargs"}})
+        if not _parsed(rest := _env_tables(tables)):
+            rest += tomli_w.dumps({n: wanted[n] for n in wanted.keys() & {"env_kwargs"}})
         # The comments just before a table are its own.
         end = max((i + 1 for i, each in enumerate(kept) if _parsed(each)), default=0)
         text = "".join([*kept[:end], added, *kept[end:], rest])

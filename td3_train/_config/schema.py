@@ -1,10 +1,20 @@
 """Every setting, with its type, range and default. docs/settings.md explains each."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    model_validator,
+)
 
 
 def _not_a_truth_value(value: Any) -> Any:
@@ -24,6 +34,15 @@ def _as_list(value: Any) -> Any:
 
 def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dotted(table: Mapping[Any, Any]) -> dict[str, Any]:
+    """Nested tables as one, with keys such as `arm.wrist`."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        inner = _dotted(value) if isinstance(value, Mapping) else {"": value}
+        flat |= {f"{key}.{name}" if name else str(key): each for name, each in inner.items()}
+    return flat
 
 
 def _off_as_zero(value: Any) -> Any:
@@ -52,6 +71,13 @@ ActionKind = Literal[
 ]
 ActionKinds = Annotated[tuple[ActionKind, ...], Field(min_length=1), _List]
 Reals = Annotated[tuple[Real, ...], Field(min_length=1), _List]
+_Values = TypeVar("_Values")
+# For all the actions in their order, or by the terms of a Dict or Tuple.
+ByTerm = Annotated[
+    Annotated[_Values, Tag("list")]
+    | Annotated[dict[str, _Values], BeforeValidator(_dotted), Tag("table")],
+    Discriminator(lambda value: "table" if isinstance(value, Mapping) else "list"),
+]
 Activation = Annotated[Literal["relu", "tanh", "elu", "silu"], _Word]
 
 
@@ -124,11 +150,11 @@ class Config(BaseModel):
     history: Annotated[Whole, Field(ge=1, le=256)] = 1
     previous_action: bool = False
     observation_names: Names | None = None
-    action_names: Names | None = None
-    action_kinds: ActionKinds | None = None
-    action_low: Reals | None = None
-    action_high: Reals | None = None
-    safe_action: Reals | None = None
+    action_names: ByTerm[Names] | None = None
+    action_kinds: ByTerm[ActionKinds] | None = None
+    action_low: ByTerm[Reals] | None = None
+    action_high: ByTerm[Reals] | None = None
+    safe_action: ByTerm[Reals] | None = None
     period: Positive | None = None
 
     # The run

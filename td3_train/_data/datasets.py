@@ -14,6 +14,7 @@ from td3_serve._observation import Floats, as_floats
 from td3_train._arrays import HOST
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
+from td3_train._envs.spaces import leaves
 
 # Our name for each column, then those of D4RL, Minari and Stable-Baselines3.
 _COLUMNS = {
@@ -29,7 +30,7 @@ _OUR_NAME = {alias: name for name, aliases in _COLUMNS.items() for alias in alia
 
 
 class _Columns:
-    """Arrays by our names. A Dict observation's terms are nested, or named `obs.TERM`."""
+    """Arrays by our names. A Dict's terms are nested, or named `obs.TERM` and `action.TERM`."""
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         self._given = list(arrays)
@@ -72,10 +73,23 @@ class _Columns:
         return values.astype(bool)
 
     def observations(self, name: str, interface: Interface) -> Floats:
-        whole, terms = interface.observations, interface.stored_observations.terms
+        logged = interface.exported
+        whole, terms = logged.observations, logged.stored_observations.terms
         if name in self._found or not terms:
-            return interface.reader.rows(self.rows(name, whole.size), self.count, HOST)  # type: ignore[no-any-return]
-        return np.concatenate([self.rows(f"{name}.{term}", size) for term, size in terms], axis=1)
+            rows = logged.reader.rows(self.rows(name, whole.size), self.count, HOST)
+        else:
+            rows = np.hstack([self.rows(f"{name}.{term}", size) for term, size in terms])
+        return interface.wrapped_rows(rows)  # type: ignore[no-any-return]
+
+    def actions(self, interface: Interface) -> Floats:
+        logged = interface.exported.actions
+        if logged.terms and isinstance(self._found.get("action"), tuple):
+            self._add("action", dict(leaves(self._found.pop("action"))))
+        if "action" in self._found or not logged.terms:
+            rows = self.rows("action", logged.size)
+        else:
+            rows = np.hstack([self.rows(f"action.{t.name}", t.size) for t in logged.terms])
+        return interface.wrapped_actions(rows)  # type: ignore[no-any-return]
 
 
 def _endings(columns: _Columns) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -101,7 +115,7 @@ def read_transitions(arrays: Mapping[str, Any], interface: Interface) -> Steps:
         raise UsageError("there are no transitions")
     obs, action = (
         columns.observations("obs", interface),
-        columns.rows("action", interface.actions.size),
+        columns.actions(interface),
     )
     reward, next_obs = columns.rows("reward", 1)[:, 0], columns.observations("next_obs", interface)
     return Steps.of(np.arange(columns.count), obs, action, reward, next_obs, *_endings(columns))

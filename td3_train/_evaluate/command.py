@@ -88,11 +88,11 @@ def _subject(
         raise UsageError("--float16-tolerance is for a policy file. Export the run first")
     if path:
         return RunSubject(*chosen_actor(path, checkpoint, actor), device, path)
-    from td3_train._agent.agent import Agent, state_of
+    from td3_train._agent.agent import Agent, actor_of
 
     if not isinstance(source, Agent) or checkpoint:
         raise UsageError("evaluate takes a run, a policy, or an Agent, which has no checkpoints")
-    return RunSubject("agent", state_of(source).trained(actor), device, None)
+    return RunSubject("agent", actor_of(source, actor), device, None)
 
 
 def _name(source: Any) -> str:

@@ -12,10 +12,11 @@ from gymnasium import spaces
 from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Doubles
 from td3_train._arrays import Indices, Rows
+from td3_train._envs.actions import Actions
 from td3_train._envs.batch import EnvBatch
 from td3_train._envs.forms import AnyEnv, single_spaces
 from td3_train._envs.make import batch_of, describe_failure, split_file
-from td3_train._envs.spaces import Actions, Observations, Reader
+from td3_train._envs.spaces import Observations, Reader
 from td3_train._envs.wrappers import Unwrapping, as_given
 from td3_train._evaluate import fresh
 from td3_train._evaluate.trace import on_host, own_observation

@@ -17,15 +17,24 @@ from td3_train._actor.actor import ActorController
 from td3_train._actor.trained import TrainedActor
 from td3_train._arrays import Device, Indices, Rows, device_of
 from td3_train._config.settings import read_settings
+from td3_train._envs.actions import Actions
 from td3_train._envs.arguments import EnvArguments
 from td3_train._envs.batch import EnvBatch
+from td3_train._envs.folding import beneath
 from td3_train._envs.forms import AnyEnv, single_spaces
-from td3_train._envs.interface import EnvFacts
-from td3_train._envs.make import batch_for, batch_of
-from td3_train._envs.spaces import Actions, Observations, Reader
-from td3_train._envs.wrappers import Unwrapping, as_given, unwrap
+from td3_train._envs.interface import EnvFacts, Interface
+from td3_train._envs.make import batch_of
+from td3_train._envs.spaces import Observations, Reader
+from td3_train._envs.wrappers import Unwrapping, as_given
 from td3_train._evaluate.episodes import Controller, RowByRow
 from td3_train._run import folder as run_folder
+
+
+def _point_out_clipping(ends: Any, actions: Actions) -> None:
+    bounds = np.array(ends)
+    allowed = np.clip(bounds, actions.low, actions.high)
+    if not np.allclose(bounds[np.isfinite(bounds)], allowed[np.isfinite(bounds)]):
+        warnings.warn("the policy's bounds are wider than the env's, which clips", stacklevel=4)
 
 
 class RunSubject:
@@ -46,8 +55,9 @@ class RunSubject:
         self.max_steps: int | None = trained.config.eval_max_steps
         self.time_limit = trained.time_limit
         self.env, self.period = trained.config.env, trained.interface.period
-        self.wrappers: Collection[str] | None = trained.interface.wrappers
-        observations, actions = trained.interface.observations, trained.interface.actions
+        exported = trained.interface.exported
+        self.wrappers: Collection[str] | None = exported.wrappers
+        observations, actions = exported.observations, exported.actions
         self.expects = EnvFacts(
             None if observations.terms else observations.names,
             actions.names,
@@ -62,17 +72,39 @@ class RunSubject:
         return {**self._trained.config.env_kwargs, **given}
 
     def observation_names(self, whole: Observations) -> Sequence[str] | None:
-        ours = self._trained.interface.observations
+        ours = self._trained.interface.exported.observations
         return ours.names if ours.terms == whole.terms else None
 
     def unwrap(self, env: AnyEnv) -> Unwrapping:
-        return unwrap(env, self.wrappers)
+        interface = self._trained.interface
+        return beneath(env, interface.exported.wrappers, interface.affine_wrappers)
 
     def open(self, env: AnyEnv) -> EnvBatch:
-        return batch_for(self._trained.interface, [env])
+        interface, found = self._trained.interface, self.unwrap(env)
+        exported, spaces = interface.exported, single_spaces(found.env)
+        # A wrapper may have given the env more than its bounds allow.
+        exported.expect_fit(*spaces, within_bounds=not interface.action_map)
+        _point_out_clipping([exported.actions.low, exported.actions.high], Actions.of(spaces[1]))
+        return batch_of([found], exported.reader)
 
     def controller(self, envs: EnvBatch) -> Controller:
-        return ActorController(self._trained.actor, envs.count, device=self._device)
+        interface = self._trained.interface
+        controller = ActorController(self._trained.actor, envs.count, device=self._device)
+        return _Mapped(controller, interface) if interface.unwrapped else controller
+
+
+class _Mapped:
+    """Does the work of the affine wrappers, as the export does."""
+
+    def __init__(self, controller: Controller, interface: Interface) -> None:
+        self._controller, self._interface = controller, interface
+
+    def reset(self, envs: Indices) -> None:
+        self._controller.reset(envs)
+
+    def __call__(self, envs: Indices, rows: Rows) -> Rows:
+        interface = self._interface
+        return interface.unwrapped_actions(self._controller(envs, interface.wrapped_rows(rows)))
 
 
 class _BatchedPolicy:
@@ -133,7 +165,8 @@ class PolicySubject:
         return contract.observation_names if is_alike else None
 
     def unwrap(self, env: AnyEnv) -> Unwrapping:
-        return as_given(env) if self.wrappers is None else unwrap(env, self.wrappers)
+        in_graph = json.loads(self._policy.contract.source.get("wrappers_in_graph", "[]"))
+        return as_given(env) if self.wrappers is None else beneath(env, self.wrappers, in_graph)
 
     def open(self, env: AnyEnv) -> EnvBatch:
         contract, found = self._policy.contract, self.unwrap(env)
@@ -155,10 +188,7 @@ class PolicySubject:
                 f"the env has {wanted.size} observations and {actions.size} actions, but the "
                 f"policy has {contract.observation_size} and {contract.action_size}"
             )
-        bounds = np.array([contract.action_low, contract.action_high])
-        allowed = np.clip(bounds, actions.low, actions.high)
-        if not np.allclose(bounds[np.isfinite(bounds)], allowed[np.isfinite(bounds)]):
-            warnings.warn("the policy's bounds are wider than the env's, which clips", stacklevel=3)
+        _point_out_clipping([contract.action_low, contract.action_high], actions)
         return batch_of([found], Reader(whole, wanted))
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from td3_serve._observation import Floats
 from td3_train._arrays import HOST, Indices, Rows, device_for, is_tensor
+from td3_train._envs.actions import Actions
 from td3_train._envs.batch import EnvBatch
 from td3_train._envs.forms import single_spaces
-from td3_train._envs.spaces import Actions, Observations
+from td3_train._envs.spaces import Observations
 from td3_train._envs.vector import VectorEnvs
 from td3_train._evaluate.episodes import Controller
 

@@ -14,7 +14,7 @@ from td3_serve._guard_summary import guard_summary
 from td3_serve._outputs import Output
 from td3_train._actor.diagnosis import diagnose
 from td3_train._actor.trained import TrainedActor, chosen_actor
-from td3_train._agent.agent import Agent, state_of
+from td3_train._agent.agent import Agent, actor_of, checkpoint_of
 from td3_train._data.findings import outliers
 from td3_train._data.statistics import IGNORED
 from td3_train._exporters.actor import actor_policy
@@ -44,7 +44,7 @@ def _warn_of_surprises(trained: TrainedActor, checkpoint: str) -> None:
     if not trained.is_trained:
         other = ". The latest may be trained: --checkpoint latest" * (checkpoint == "best")
         warnings.warn(f"this actor is untrained, since it has had no update{other}", stacklevel=3)
-    actions = trained.interface.actions
+    actions = trained.interface.exported.actions
     if trained.config.safe_action is None and np.clip(0, actions.low, actions.high).any():
         warnings.warn(
             "zero is outside an action's bounds, so its safe action is the nearest bound. To "
@@ -110,7 +110,8 @@ def export(
     if isinstance(source, Agent):
         if checkpoint:
             raise UsageError("an Agent has no checkpoints to choose from: it is exported as it is")
-        model = actor_policy(trained := state_of(source).trained(actor), keep=keep)
+        trained = actor_of(source, actor)
+        model = actor_policy(trained, checkpoint_of(source), keep)
         _report_training(trained)
     elif run_folder.is_training_output(Path(source)):
         name, trained = chosen_actor(Path(source), checkpoint, actor)

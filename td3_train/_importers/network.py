@@ -8,7 +8,8 @@ import onnx
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
-from td3_train._envs.spaces import LARGEST_BOUND, round_inward
+from td3_train._envs.actions import round_inward
+from td3_train._envs.spaces import LARGEST_BOUND
 from td3_train._exporters import walk
 from td3_train._exporters.contract import ContractDraft, port_sizes
 from td3_train._exporters.graph import GraphBuilder, is_batched

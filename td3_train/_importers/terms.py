@@ -193,6 +193,8 @@ def _around(network: Network, terms: list[_Term], history: History) -> Network:
         observation_names=names,
         observation_terms=[(term.name, term.size) for term in given],
         observation_range=(low, high) if np.isfinite([low, high]).any() else None,
+        warning_range=None,
+        observation_space=None,
     )
     return replace(
         network,

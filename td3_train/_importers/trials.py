@@ -9,12 +9,12 @@ import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
+from td3_train._envs.actions import Actions
 from td3_train._envs.batch import EnvBatch
-from td3_train._envs.facts import read_facts
+from td3_train._envs.facts import action_kinds, read_facts
 from td3_train._envs.forms import AnyEnv, single_spaces
-from td3_train._envs.interface import checked_kinds
 from td3_train._envs.make import batch_of, short_name
-from td3_train._envs.spaces import Actions, Observations, Reader
+from td3_train._envs.spaces import Observations, Reader
 from td3_train._envs.wrappers import Unwrapping, as_given
 from td3_train._errors import TrainingError
 from td3_train._evaluate.episodes import Episodes, RowByRow
@@ -134,8 +134,8 @@ class Trials:
                 np.where(np.isfinite(given).any(0), given[i], side)
                 for i, side in enumerate((low, high))
             )
-        if facts.action_kinds and set(draft.safety.action_kinds or ["unknown"]) == {"unknown"}:
-            kinds = checked_kinds(facts.action_kinds, network.action_size)
+        are_unknown = set(draft.safety.action_kinds or ["unknown"]) == {"unknown"}
+        if are_unknown and (kinds := action_kinds(self._env, self._actions)):
             draft = replace(draft, safety=replace(draft.safety, action_kinds=kinds))
         draft = replace(
             draft,

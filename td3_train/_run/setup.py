@@ -17,16 +17,15 @@ from td3_train._config.schema import Config
 from td3_train._config.settings import Settings, amend, merge, read_settings, resolve, to_toml
 from td3_train._data.datasets import load_transitions
 from td3_train._envs.batch import EnvBatch
-from td3_train._envs.facts import outline, read_facts, registered_id
+from td3_train._envs.changes import expect_alike, expect_unchanged
+from td3_train._envs.facts import interface_of, outline, registered_id
 from td3_train._envs.forms import (
     AnyEnv,
     env_count,
     is_env,
     is_one_per_process,
     share_a_robot,
-    single_spaces,
 )
-from td3_train._envs.interface import Interface
 from td3_train._envs.make import EnvMaker, batch_for, batch_of, short_name
 from td3_train._envs.wrappers import Unwrapping, unwrap
 from td3_train._reporter import Reporter
@@ -112,8 +111,8 @@ class Setup:
         self._expect_free()
         members = [unwrap(env) for env in self._open(config.env, config, given)]
         found = members[0]
-        _point_out_wrappers(found.remaining)
-        interface = Interface.of(*single_spaces(found.env), config, read_facts(found))
+        interface = interface_of(members, config)
+        _point_out_wrappers(interface.exported.wrappers)
         envs = batch_of(members, interface.reader)
         config = _fitted(config, given, found, envs.count)
         if self.own_env is not None:
@@ -152,8 +151,10 @@ class Setup:
         made = self._open(name, config, given)
         with open_checkpoint(self.folder / run_folder.LATEST) as checkpoint:
             state = AgentState.restored(checkpoint, changes)
-        _point_out_wrappers(state.interface.wrappers)
-        envs = batch_for(state.interface, made)
+        _point_out_wrappers(state.interface.exported.wrappers)
+        envs = batch_of(
+            expect_unchanged(state.interface, state.config, made), state.interface.reader
+        )
         self._read(data, state)
         loop = self._loop(state, envs, name)
         with open_checkpoint(self.folder / run_folder.LATEST, verified=False) as checkpoint:
@@ -230,6 +231,8 @@ class Setup:
         if not config.eval_episodes or (maker is None and source is None):
             return None
         made = maker.several(min(config.num_envs, config.eval_episodes)) if maker else [source]
+        if source is not None:
+            expect_alike(state.interface, config, made[0])
         # A function that returns the same robot each time must not have it reset mid-episode.
         return None if share_a_robot(made[0], envs.env) else batch_for(state.interface, made)
 
