@@ -13,6 +13,26 @@ import robosuite
 KEYS = ("robot0_proprio-state", "object-state")
 
 
+def describe_actions(robot: Any) -> tuple[list[str] | None, list[str] | None]:
+    """The actions' names and kinds. The Panda has six deltas of its hand's pose, and a gripper."""
+    whole, names, kinds = robot.composite_controller, [], []
+    if whole.name not in ("BASIC", "HYBRID_MOBILE_BASE"):  # a whole-body solver has its own actions
+        return None, None
+    for part, controller in whole.part_controllers.items():
+        size = controller.control_dim
+        if part in whole.grippers:  # one action may move several fingers
+            size, kind = whole.grippers[part].dof, "gripper"
+        elif getattr(controller, "input_type", None) == "delta":
+            kind = "delta"
+        else:
+            kind = "joint_velocity" if controller.name == "JOINT_VELOCITY" else "unknown"
+        names += [part] if size == 1 else [f"{part}.{i}" for i in range(size)]
+        kinds += [kind] * size
+    if whole.name == "HYBRID_MOBILE_BASE":
+        names, kinds = [*names, "base_mode"], [*kinds, "unknown"]
+    return names, kinds
+
+
 class Door(gymnasium.Env[dict[str, Any], Any]):
     """robosuite's own GymWrapper reports the time limit as a termination, which TD3 would learn."""
 
@@ -35,6 +55,8 @@ class Door(gymnasium.Env[dict[str, Any], Any]):
         )
         self.action_space = gymnasium.spaces.Box(*self._task.action_spec, dtype=np.float64)
         self.dt = self._task.control_timestep
+        # On a fault the guard then stops the arm where it is, and leaves the gripper as it was.
+        self.action_names, self.action_kinds = describe_actions(self._task.robots[0])
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

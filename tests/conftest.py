@@ -63,6 +63,18 @@ def policy_file(run):
 
 
 @pytest.fixture(scope="session")
+def tank_file(tmp_path_factory):
+    """A policy that has seen eight episodes of a plant, and only a part of its Box."""
+    from agents import SMALL
+    from plant_envs import Tank
+
+    from td3_train import export, train
+
+    run = train(Tank, steps=80, out=tmp_path_factory.mktemp("tank") / "run", **SMALL)
+    return export(run, run.path / "tank.onnx")
+
+
+@pytest.fixture(scope="session")
 def memory_file(tmp_path_factory):
     """A policy with a history of 3 and its previous action: 2 observations, 3 actions."""
     from agents import uneven_agent

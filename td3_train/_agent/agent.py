@@ -11,6 +11,8 @@ from gymnasium import Space
 
 from td3_serve import _tensors as tensors
 from td3_serve._errors import UsageError
+from td3_train._actor.trained import TrainedActor, chosen_actor
+from td3_train._agent.actor_state import ActorState
 from td3_train._agent.state import AgentState
 from td3_train._arrays import HOST, Device, Indices, Rows, device_for, device_of, is_tensor
 from td3_train._config.schema import Config
@@ -20,12 +22,13 @@ from td3_train._envs.batch import Steps
 from td3_train._envs.forms import as_gymnasium_space
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import Reader, leaves
+from td3_train._envs.terms import parts_of
 from td3_train._errors import CheckpointError, TransitionError
 from td3_train._learn.learner import Snapshot
 from td3_train._learn.losses import Losses
 from td3_train._reporter import say
-from td3_train._run.checkpoint import open_checkpoint, write_checkpoint
-from td3_train._run.folder import LATEST
+from td3_train._run.checkpoint import open_checkpoint, read_state, write_checkpoint
+from td3_train._run.folder import LATEST, locate
 
 EnvIndex = int | Sequence[int] | Indices | None
 
@@ -46,34 +49,47 @@ class Agent:
     ) -> None:
         config = resolve({"preset": preset, **settings})
         spaces = as_gymnasium_space(observation_space), as_gymnasium_space(action_space)
-        self._state = AgentState(config, Interface.of(*spaces, config))
-        if self._state.notice:
-            say(self._state.notice)
+        state = AgentState(config, Interface.of(*spaces, config).described_by(config))
+        self._acting: AgentState | ActorState = state
+        if state.notice:
+            say(state.notice)
+
+    @property
+    def _state(self) -> AgentState:
+        if isinstance(self._acting, ActorState):
+            raise CheckpointError(
+                "this agent was loaded from the best checkpoint, which holds only an actor: it can "
+                f"act, be evaluated and be exported. To go on training, load {LATEST}"
+            )
+        return self._acting
 
     @property
     def config(self) -> Config:
-        return self._state.config
+        return self._acting.config
 
     @property
     def steps(self) -> int:
         """Transitions observed, without logged ones."""
-        return self._state.steps
+        return self._acting.steps
 
     @property
     def updates(self) -> int:
-        return self._state.learner.updates
+        state = self._acting
+        return state.updates if isinstance(state, ActorState) else state.learner.updates
 
     def act(self, obs: Any, explore: bool = True, *, env_index: EnvIndex = None) -> Any:
-        """An element of the action space, or a batch. With `explore=False` it is the export's."""
-        interface, (envs, is_batch) = self._state.interface, self._envs(obs, env_index)
-        rows = self._rows(interface.actor_reader, obs, len(envs), is_batch)
-        actions = interface.actions.for_env(self._state.act(self._state.slots(envs), rows, explore))
+        """An element of the action space or a batch. With `explore=False`, the export's."""
+        state, (envs, is_batch) = self._acting, self._envs(obs, env_index)
+        interface, space = state.interface, state.interface.exported.actions
+        rows = self._rows(interface.exported.actor_reader, obs, len(envs), is_batch)
+        chosen = state.act(state.slots(envs), interface.wrapped_rows(rows, of_actor=True), explore)
+        actions = space.for_env(interface.unwrapped_actions(chosen))
         if not is_batch:
-            return actions.reshape(interface.actions.shape)
-        actions, example = actions.reshape(-1, *interface.actions.shape), _first_array(obs)
-        if not is_tensor(example) and device_for(example) is HOST:
-            return actions
-        return tensors.like(device_of(tensors.as_tensor(example, "obs")).put(actions), example)
+            return space.shaped(actions[0], np.asarray)
+        if not is_tensor(example := _first_array(obs)) and device_for(example) is HOST:
+            return space.shaped(actions, np.asarray)
+        device = device_of(tensors.as_tensor(example, "obs"))
+        return space.shaped(actions, lambda part: tensors.like(device.put(part), example))
 
     def observe(
         self,
@@ -88,15 +104,13 @@ class Agent:
     ) -> None:
         """Store one step, or one of each env. NaN or infinity is refused, and changes nothing."""
         state, (envs, is_batch) = self._state, self._envs(obs, env_index)
-        count, size = len(envs), state.interface.actions.size
+        count, interface = len(envs), state.interface
         before, after = (
-            self._rows(state.interface.reader, each, count, is_batch) for each in (obs, next_obs)
+            interface.wrapped_rows(self._rows(interface.exported.reader, each, count, is_batch))
+            for each in (obs, next_obs)
         )
         device = device_of(before)
-        # A narrow range far from zero needs all the digits of a float64.
-        is_exact = device is HOST and getattr(action, "dtype", None) == np.dtype(float)
-        checked = self._numbers("action", action, count * size, device)
-        actions = (np.asarray(action) if is_exact else checked).reshape(count, size)
+        actions = self._actions(action, count, device)
         if not is_batch:
             terminated, truncated = bool(terminated), bool(truncated)
         named = {"reward": reward, "terminated": terminated, "truncated": truncated}
@@ -110,7 +124,7 @@ class Agent:
 
     def reset(self, env_index: EnvIndex = None) -> None:
         """Say that an episode ended without `observe` seeing its end: of these envs, or of all."""
-        state = self._state
+        state = self._acting
         state.end(
             state.all_slots() if env_index is None else state.slots(self._envs(None, env_index)[0])
         )
@@ -151,21 +165,26 @@ class Agent:
         write_checkpoint(_checkpoint_path(path), *self._state.capture())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
-        """From `save`'s file, or a run folder. `settings` may change what a resumed run may."""
-        with open_checkpoint(_checkpoint_path(path)) as checkpoint:
-            if "agent" not in checkpoint.state:
-                raise CheckpointError(
-                    f"{path} holds only an actor. To go on training, load {LATEST}"
-                )
-            agent = cls.__new__(cls)
-            agent._state = AgentState.restored(checkpoint, settings)
+    def load(
+        cls, path: str | os.PathLike[str], *, checkpoint: str | None = None, **settings: Any
+    ) -> Self:
+        """From a checkpoint file, or a run folder: its latest checkpoint, or its "best".
+
+        The best one has only the actor. `settings` may change what a resumed run may.
+        """
+        file = locate(Path(path), checkpoint)[1] if checkpoint else _checkpoint_path(path)
+        agent = cls.__new__(cls)
+        if "agent" in read_state(file):
+            with open_checkpoint(file) as opened:
+                agent._acting = AgentState.restored(opened, settings)
+        else:
+            agent._acting = ActorState(*chosen_actor(Path(path), checkpoint, "main"), settings)
         return agent
 
     def _envs(self, obs: Any, env_index: EnvIndex) -> tuple[Sequence[Any], bool]:
         """Their indices, and whether `obs` is a batch."""
         if env_index is None:
-            count = self._state.interface.observations.rows_in(obs)
+            count = self._acting.interface.exported.observations.rows_in(obs)
             return range(count or 1), count is not None
         given = env_index.tolist() if hasattr(env_index, "tolist") else env_index
         if not isinstance(given, list | tuple | range):
@@ -184,6 +203,25 @@ class Agent:
         except UsageError as error:
             raise TransitionError(f"step {self.steps + 1}: {error}") from None
 
+    def _actions(self, action: Any, count: int, device: Device) -> Rows:
+        """As the learner has them. A Dict's or Tuple's may also come flat."""
+        interface = self._state.interface
+        space, parts = interface.exported.actions, []
+        given = {"action": (action, space.size)}
+        try:
+            if space.terms and isinstance(action, Mapping | tuple):
+                pairs = zip(space.terms, parts_of(action, space.terms), strict=True)
+                given = {f"action {term.name!r}": (part, term.size) for term, part in pairs}
+        except UsageError as error:
+            raise TransitionError(f"step {self.steps + 1}: {error}") from None
+        for name, (part, size) in given.items():
+            # A narrow range far from zero needs all the digits of a float64.
+            is_exact = device is HOST and getattr(part, "dtype", None) == np.dtype(float)
+            checked = self._numbers(name, part, count * size, device)
+            parts.append((np.asarray(part) if is_exact else checked).reshape(count, size))
+        flat = parts[0] if len(parts) == 1 else device.xp.concatenate(parts, axis=1)
+        return interface.wrapped_actions(flat)
+
     def _numbers(self, field: str, value: Any, size: int, device: Device) -> Rows:
         what = f"step {self.steps + 1}: the {field}"
         if math.prod((flat := device.floats(value, what).reshape(-1)).shape) != size:
@@ -193,12 +231,21 @@ class Agent:
 
 def agent_of(state: AgentState) -> Agent:
     agent = Agent.__new__(Agent)
-    agent._state = state
+    agent._acting = state
     return agent
 
 
 def state_of(agent: Agent) -> AgentState:
     return agent._state
+
+
+def actor_of(agent: Agent, which: str) -> TrainedActor:
+    return agent._acting.trained(which)
+
+
+def checkpoint_of(agent: Agent) -> str | None:
+    """The name by which an export of that checkpoint knows it, if the agent is still just that."""
+    return agent._acting.checkpoint if isinstance(agent._acting, ActorState) else None
 
 
 def _first_array(obs: Any) -> Any:

@@ -9,9 +9,10 @@ import numpy as np
 from td3_serve._observation import Doubles
 from td3_train._arrays import HOST, Device, Flags, Indices, Rows, device_for, device_of, is_tensor
 from td3_train._envs import info as infos
+from td3_train._envs.actions import Actions
 from td3_train._envs.forms import single_spaces
 from td3_train._envs.info import Info
-from td3_train._envs.spaces import Actions, Reader, leaves
+from td3_train._envs.spaces import Reader, leaves
 from td3_train._envs.wrappers import Unwrapping
 
 
@@ -75,6 +76,7 @@ class EnvBatch(ABC):
         self._example: Any = None
         # As the env gave it: the vector env, or the single one that was last to give any.
         self.last_observation: Any = None
+        self._checks, self._episode_starts = found.checks, 0
 
     @abstractmethod
     def restart(self, seed: int, count: int) -> None:
@@ -103,6 +105,17 @@ class EnvBatch(ABC):
             self._example = first
 
     def _as_env_takes(self, actions: Rows) -> Any:
+        """From one flat action, or from a batch."""
+        return self._actions.shaped(actions, self._own_array)
+
+    def _watch_wrappers(self) -> None:
+        """Call it when episodes have started. It looks at first each time, and later less often."""
+        self._episode_starts += 1
+        if self._checks and (self._episode_starts < 16 or self._episode_starts % 64 == 0):
+            for check in self._checks:
+                check()
+
+    def _own_array(self, actions: Rows) -> Any:
         """A copy, since an env may change it."""
         if self._example is None:
             return actions.copy()

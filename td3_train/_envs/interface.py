@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_train._config.schema import ActionKind, Config
-from td3_train._envs.spaces import Actions, Observations, Reader
+from td3_serve._observation import Doubles
+from td3_train._arrays import Rows, device_of
+from td3_train._config.schema import Config
+from td3_train._envs.actions import Actions
+from td3_train._envs.affine import ROUNDING, Affine
+from td3_train._envs.spaces import Observations, Reader, bounds_of
 
 # Keys of a Dict: the first is what the robot has, where the second is there too.
 _USUAL_SPLITS = (("state", "privileged_state"), ("policy", "critic"), ("actor", "critic"))
@@ -23,29 +27,23 @@ class EnvFacts:
     observation_names: Sequence[str] | None = None
     action_names: Sequence[str] | None = None
     period: float | None = None
-    # Wrappers between the policy and the unwrapped env, which a deployment has to repeat.
-    wrappers: tuple[str, ...] = ()
     action_kinds: Sequence[str] | None = None
 
 
-def checked_kinds(kinds: Sequence[str] | None, size: int) -> tuple[str, ...] | None:
-    """One stands for all."""
-    if kinds is None:
-        return None
-    known = get_args(ActionKind)
-    for kind in set(kinds) - set(known):
-        raise UsageError(f"action_kinds has {kind!r}. The kinds are {', '.join(known)}")
-    if len(kinds) not in (1, size):
-        raise UsageError(f"action_kinds has {len(kinds)} kinds for {size} action elements")
-    return tuple(kinds) * (size // len(kinds))
+def stored_bounds(space: spaces.Space[Any]) -> tuple[tuple[float | None, ...], ...]:
+    """JSON has no infinity."""
+    ends = bounds_of(space)
+    return tuple(map(tuple, np.where(np.isfinite(ends), ends, np.array(None)).tolist()))
 
 
-def _checked_names(kind: str, names: Sequence[str], size: int) -> tuple[str, ...]:
+def _checked_names(names: Sequence[str], size: int) -> tuple[str, ...]:
     if len(names) != size:
-        raise UsageError(f"{kind}_names has {len(names)} names for {size} {kind} elements")
+        raise UsageError(
+            f"observation_names has {len(names)} names for {size} observation elements"
+        )
     if len(set(names)) != size:
         twice = next(name for name in names if list(names).count(name) > 1)
-        raise UsageError(f"{kind}_names has {twice!r} twice")
+        raise UsageError(f"observation_names has {twice!r} twice")
     return tuple(names)
 
 
@@ -84,31 +82,84 @@ class Interface:
     observations: Observations
     actions: Actions
     period: float | None = None
+    # Those between it and the env itself that may change observations or actions.
     wrappers: tuple[str, ...] = ()
     # None is all of them.
     actor_terms: tuple[str, ...] | None = None
     critic_terms: tuple[str, ...] | None = None
 
+    # Low and high that the env declares, with None for an open end. An early run lacks them.
+    observation_bounds: tuple[tuple[float | None, ...], ...] | None = None
+    # Beneath the affine wrappers, whose maps lead from its observations and to its actions.
+    unwrapped: "Interface | None" = None
+    observation_map: Affine | None = None
+    action_map: Affine | None = None
+    # The names of those wrappers.
+    affine_wrappers: tuple[str, ...] = ()
+
     @classmethod
     def of(
-        cls,
-        observation_space: spaces.Space[Any],
-        action_space: spaces.Space[Any],
-        config: Config,
-        facts: EnvFacts | None = None,
+        cls, observation_space: spaces.Space[Any], action_space: spaces.Space[Any], config: Config
     ) -> "Interface":
+        """Not yet described."""
         observations, critics = Observations.of(observation_space), config.critic_observations
-        interface = cls(
+        return cls(
             observations,
             Actions.of(action_space).bounded_by(config),
             actor_terms=_actor_terms(observations, config),
             critic_terms=critics and _chosen_terms(observations, "critic_observations", critics),
+            observation_bounds=stored_bounds(observation_space),
         )
-        if facts:
-            if config.observation_names:
-                facts = replace(facts, observation_names=None)
-            interface = replace(interface, wrappers=facts.wrappers).described_by(facts)
-        return interface.described_by(config)
+
+    @property
+    def exported(self) -> "Interface":
+        """What a policy file, an Agent's caller and logged data have."""
+        return self.unwrapped or self
+
+    @property
+    def declared_range(self) -> Doubles:
+        """Low and high of all observations, infinite where the env declares none."""
+        ends = np.array(self.observation_bounds or [[None] * self.observations.size] * 2, float)
+        return np.where(np.isnan(ends), [[-np.inf], [np.inf]], ends)
+
+    def columns(self, observations: Observations) -> list[int]:
+        """Of some of its terms, among all."""
+        return self.observations.columns(observations.places) or list(range(observations.size))
+
+    def _map_between(self, theirs: Observations, ours: Observations) -> Affine | None:
+        columns = self.exported.columns(theirs), self.columns(ours)
+        return self.observation_map and self.observation_map.between(*columns)
+
+    @cached_property
+    def actor_map(self) -> Affine | None:
+        """From the exported policy's observations to the actor's."""
+        return self._map_between(self.exported.actor_observations, self.actor_observations)
+
+    @cached_property
+    def _stored_map(self) -> Affine | None:
+        return self._map_between(self.exported.stored_observations, self.stored_observations)
+
+    def wrapped_rows(self, rows: Rows, of_actor: bool = False) -> Rows:
+        """What the wrappers make of the rows of `exported.reader`, or of its `actor_reader`."""
+        mapping = self.actor_map if of_actor else self._stored_map
+        return device_of(rows).cast(mapping(rows), "float32") if mapping else rows
+
+    def unwrapped_actions(self, actions: Rows) -> Rows:
+        return self.action_map(actions) if self.action_map else actions
+
+    def wrapped_actions(self, actions: Rows) -> Rows:
+        """Those from which the wrappers make these."""
+        if not (mapping := self.action_map):
+            return actions
+        wrapped, plant = mapping.inverse(actions), self.exported.actions
+        if plant.size > self.actions.size:
+            slack = 1e-3 * plant.half_range + ROUNDING * np.abs(plant.middle)
+            if (abs(mapping(wrapped) - actions) > device_of(actions).put(slack)).any():
+                raise UsageError(
+                    f"an action is none that {listing(self.affine_wrappers)} can give, since it "
+                    f"makes {plant.size} elements from {self.actions.size}"
+                )
+        return wrapped
 
     @cached_property
     def actor_observations(self) -> Observations:
@@ -140,8 +191,8 @@ class Interface:
         """The names are of all elements, or of the actor's."""
         whole, actors = self.observations, self.actor_observations
         if len(names) != actors.size or actors.size == whole.size:
-            return whole.named(_checked_names("observation", names, whole.size))
-        given = actors.named(_checked_names("observation", names, actors.size)).names or ()
+            return whole.named(_checked_names(names, whole.size))
+        given = actors.named(_checked_names(names, actors.size)).names or ()
         by_column = dict(zip(whole.columns(actors.places), given, strict=True))
         return replace(
             whole, names=tuple(by_column.get(*each) for each in enumerate(whole.names or ()))
@@ -149,26 +200,48 @@ class Interface:
 
     def described_by(self, source: Config | EnvFacts) -> "Interface":
         """With the names, kinds and period that `source` has, in place of any before."""
-        actions, names = self.actions, source.observation_names
+        if self.unwrapped:
+            return self._named_like(self.unwrapped.described_by(source))
+        names, actions = source.observation_names, self.actions
         if isinstance(source, Config):
+            actions = actions.described(source.action_names, source.action_kinds)
             actions.safe(source)  # refused now, and not only by the export
-        if source.action_names is not None:
+        else:  # they are in the space's order already
+            kinds = tuple(source.action_kinds or ()) or actions.kinds
             actions = replace(
-                actions, names=_checked_names("action", source.action_names, actions.size)
+                actions, names=tuple(source.action_names or ()) or actions.names, kinds=kinds
             )
         return replace(
             self,
             observations=self.observations if names is None else self._named(names),
-            actions=replace(
-                actions, kinds=checked_kinds(source.action_kinds, actions.size) or actions.kinds
-            ),
+            actions=actions,
             period=source.period or self.period,
         )
 
+    def _named_like(self, unwrapped: "Interface") -> "Interface":
+        """An element that a wrapper only rescales keeps its name."""
+        observations, actions = self.observations, self.actions
+        if not self.observation_map or self.observation_map.is_elementwise:
+            observations = replace(
+                observations, names=unwrapped.observations.names or observations.names
+            )
+        if not self.action_map or self.action_map.is_elementwise:
+            actions = replace(actions, names=unwrapped.actions.names or actions.names)
+        return replace(
+            self,
+            observations=observations,
+            actions=actions,
+            period=unwrapped.period,
+            unwrapped=unwrapped,
+        )
+
     def expect_fit(
-        self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]
+        self,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        within_bounds: bool = True,
     ) -> None:
-        """Refuse an env that this actor was not made for. Terms may come in another order."""
+        """Refuse an env that this actor was not made for. Observation terms may change places."""
         observations, actions = Observations.of(observation_space), Actions.of(action_space)
         ours = self.observations
         if observations.size != ours.size or dict(observations.terms) != dict(ours.terms):
@@ -176,10 +249,16 @@ class Interface:
                 f"the env's observations are {dict(observations.terms) or observations.size}, "
                 f"but the run's are {dict(ours.terms) or ours.size}"
             )
-        if (
-            actions.shape != self.actions.shape
-            or np.any(np.less(self.actions.low, actions.low))
-            or np.any(np.greater(self.actions.high, actions.high))
+        theirs, own = (
+            {term.name: term.shape for term in each.terms} for each in (actions, self.actions)
+        )
+        if list(theirs.items()) != list(own.items()):
+            raise UsageError(
+                f"the env's actions are {theirs or 'one Box'}, but the run's are {own or 'one Box'}"
+            )
+        ends = np.array([self.actions.low, self.actions.high])
+        if actions.shape != self.actions.shape or (
+            within_bounds and (ends.clip(actions.low, actions.high) != ends).any()
         ):
             raise UsageError(
                 f"the env's actions are {action_space}, but the run's go from "

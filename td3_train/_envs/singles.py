@@ -35,6 +35,7 @@ class SingleEnvs(EnvBatch):
         self._note_library(first, is_vector=False)
         self._rows[env] = self._row(first)
         self.is_running[env] = True
+        self._watch_wrappers()
 
     def restart(self, seed: int, count: int) -> None:
         for env in range(count):
@@ -53,12 +54,12 @@ class SingleEnvs(EnvBatch):
 
     def step(self, envs: Indices, actions: Rows) -> Steps:
         before, actions = self.observe(envs), self._actions.for_env(self.device.put(actions))
-        given, rewards, notes = actions.reshape(-1, *self._actions.shape), [], []
+        rewards, notes = [], []
         # By row, and only for the few that have one.
         own: dict[int, float] = {}
         endings: dict[int, Any] = {}
         for i, env in enumerate(envs.tolist()):
-            member, action = self._members[env], self._as_env_takes(given[i, ...])
+            member, action = self._members[env], self._as_env_takes(actions[i])
             observation, reward, *ends, info = five(member.env.step(action))
             self._rows[env], reward = self._row(observation), _number(reward, "reward")
             if type(ends[0]) is not bool or type(ends[1]) is not bool:

@@ -1,38 +1,24 @@
-"""An env's spaces as the learner sees them: one flat observation, and actions in [-1, 1]."""
+"""An env's observation space as the learner sees it: one flat row."""
 
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import DTypeLike, NDArray
 
 from td3_serve._errors import UsageError, listing
 from td3_serve._labels import is_plain
 from td3_serve._observation import Doubles, Flattener, Floats
 from td3_train._arrays import HOST, Device, Rows, device_of
-from td3_train._config.schema import Config
 from td3_train._envs.precision import PrecisionWatch
 
 # A bound this large stands for "none": float32's maximum is a common placeholder.
 LARGEST_BOUND = 1e15
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
-
-
-def round_inward(low: Any, high: Any, dtype: DTypeLike) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The widest bounds of a narrower type that lie within the given ones."""
-    low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
-    with np.errstate(over="ignore"):
-        near_low, near_high = low.astype(dtype), high.astype(dtype)
-        up = np.array(np.inf, dtype)
-        return (
-            np.where(near_low < low, np.nextafter(near_low, up), near_low),
-            np.where(near_high > high, np.nextafter(near_high, -up), near_high),
-        )
 
 
 def magnitude(rows: Rows) -> float:
@@ -68,6 +54,19 @@ def _leaves(space: spaces.Space[Any], name: str) -> Iterator[tuple[str, int]]:
     else:
         where = f"observation {name!r}" if name else "the observation"
         raise UsageError(f"{where} is a {type(space).__name__} space; td3 needs Box, Dict or Tuple")
+
+
+def bounds_of(space: spaces.Space[Any]) -> Doubles:
+    """Low and high of each element, as the space declares them. Infinite where it has none."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces
+        return np.hstack([np.zeros((2, 0)), *map(bounds_of, parts)])
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return np.array([space.start, space.start + count - 1], float).reshape(2, -1)
+    box: Any = space if isinstance(space, spaces.Box) else spaces.Box(0, 1, space.shape)
+    ends = np.array([box.low, box.high], float).reshape(2, -1)
+    return np.where(np.abs(ends) < LARGEST_BOUND, ends, [[-np.inf], [np.inf]])
 
 
 def leaves(observation: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -242,118 +241,3 @@ class Reader:
             for key, part in zip(names, observation.values(), strict=True)
             if self.wanted.within(names[key]) or not self.whole.within(names[key])
         }
-
-
-@dataclass(frozen=True)
-class Actions:
-    """A Box of floats, flattened."""
-
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    shape: tuple[int, ...]
-    dtype: str
-    names: tuple[str, ...] | None = None
-    kinds: tuple[str, ...] | None = None
-
-    @classmethod
-    def of(cls, space: spaces.Space[Any]) -> "Actions":
-        if not isinstance(space, spaces.Box) or np.dtype(space.dtype).kind != "f":
-            raise UsageError(
-                f"TD3 needs continuous actions, but the action space is {space}, which is discrete "
-                "or not a single Box. Use an env whose actions are a Box of floats, with bounds"
-            )
-        if space.low.size == 0:
-            raise UsageError("the action space has no elements")
-        low, high = (tuple(b.astype(np.float64).ravel().tolist()) for b in (space.low, space.high))
-        return cls(low, high, space.shape, np.dtype(space.dtype).name)
-
-    @property
-    def size(self) -> int:
-        return len(self.low)
-
-    @cached_property
-    @np.errstate(invalid="ignore")  # an env's own bounds may be infinite
-    def middle(self) -> Doubles:
-        return np.add(self.high, self.low) / 2
-
-    @cached_property
-    def half_range(self) -> Doubles:
-        return np.subtract(self.high, self.low) / 2
-
-    @cached_property
-    def _by_device(self) -> dict[Device, list[Rows]]:
-        return {}
-
-    def _constants(self, device: Device) -> list[Rows]:
-        """The middle, half the range, the divisor for that, the bounds in its type, -1 and 1.
-
-        Each is one row: on one env's actions, NumPy is quicker if it need not broadcast.
-        """
-        if device not in self._by_device:
-            divisor = np.where(self.half_range > 0, self.half_range, np.inf)
-            bounds = round_inward(self.low, self.high, self.dtype)
-            ones = np.ones(self.size)
-            constants = self.middle, self.half_range, divisor, *bounds, -ones, ones
-            self._by_device[device] = [device.put(each[None]) for each in constants]
-        return self._by_device[device]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For a worker, which has no use for what is cached on this process's devices."""
-        return Actions, astuple(self)
-
-    def for_env(self, actions: Rows) -> Rows:
-        """In the space's own type, and inside it."""
-        device = device_of(actions)
-        return device.clip(device.cast(actions, self.dtype), *self._constants(device)[3:5])
-
-    def clip_unit(self, unit: Rows) -> Rows:
-        device = device_of(unit)
-        return device.clip(unit, *self._constants(device)[5:])
-
-    def from_unit(self, unit: Rows) -> Rows:
-        """In float64."""
-        middle, half_range = self._constants(device_of(unit))[:2]
-        return middle + half_range * unit
-
-    def to_unit(self, actions: Rows) -> Rows:
-        """In float64. A dimension whose bounds are equal gives zero."""
-        middle, _, divisor = self._constants(device_of(actions))[:3]
-        return (actions - middle) / divisor
-
-    def _each(self, name: str, given: tuple[float, ...]) -> tuple[float, ...]:
-        if len(given) not in (1, self.size):
-            raise UsageError(f"{name} has {len(given)} numbers for {self.size} actions")
-        return given * (self.size // len(given))
-
-    def safe(self, config: Config) -> Floats | None:
-        """The `safe_action` setting, for each action."""
-        if config.safe_action is None:
-            return None
-        safe = np.array(self._each("safe_action", config.safe_action), np.float32)
-        low, high = np.array([self.low, self.high], np.float32)
-        for i in np.flatnonzero((safe < low) | (safe > high)):
-            raise UsageError(
-                f"safe_action gives action {i} the value {safe[i]:g}, which is not within its "
-                f"bounds, {low[i]:g} to {high[i]:g}"
-            )
-        return safe
-
-    def bounded_by(self, config: Config) -> "Actions":
-        low = self._each("action_low", config.action_low or self.low)
-        high = self._each("action_high", config.action_high or self.high)
-        for i in range(self.size):
-            if max(abs(low[i]), abs(high[i])) >= LARGEST_BOUND:
-                raise UsageError(
-                    f"action {i} is unbounded ({low[i]:g} to {high[i]:g}), and TD3 needs bounds. "
-                    "Give them with --set action_low=-1 --set action_high=1, or a list for each"
-                )
-            # In the env's type, so that 0.1 counts as inside a float32 bound of 0.1.
-            typed_low, typed_high = np.array([low[i], high[i]], self.dtype).tolist()
-            if low[i] > high[i] or typed_low < self.low[i] or typed_high > self.high[i]:
-                raise UsageError(
-                    f"action_low and action_high give action {i} the range {low[i]:g} to "
-                    f"{high[i]:g}, which is not within the env's {self.low[i]:g} to "
-                    f"{self.high[i]:g}"
-                )
-        low, high = tuple(map(max, low, self.low)), tuple(map(min, high, self.high))
-        return replace(self, low=low, high=high)

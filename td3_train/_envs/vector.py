@@ -10,8 +10,10 @@ from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
 from td3_train._arrays import HOST, Flags, Indices, Rows, device_for
 from td3_train._envs import info as infos
+from td3_train._envs.actions import Actions
 from td3_train._envs.batch import EnvBatch, Steps, five
 from td3_train._envs.forms import autoreset_mode, env_count
+from td3_train._envs.reset_mask import MaskedResets
 from td3_train._envs.spaces import Reader
 from td3_train._envs.wrappers import Unwrapping
 
@@ -29,8 +31,8 @@ def _clear_due_resets(env: Any, seed: int) -> None:
         return
     if inner.autoreset_mode != AutoresetMode.NEXT_STEP:
         return
-    space: Any = inner.action_space
-    idle = np.zeros_like(space.low).clip(space.low, space.high)
+    actions = Actions.of(inner.single_action_space)
+    idle = actions.shaped(actions.for_env(np.zeros((inner.num_envs, actions.size))), np.copy)
     for attempt in range(_CLEARING_ATTEMPTS):
         inner.reset(seed=seed + attempt)
         _, _, terminated, truncated, _ = inner.step(idle)
@@ -58,6 +60,7 @@ class VectorEnvs(EnvBatch):
         super().__init__(found, env_count([found.env]), reader)
         self._mode, self._own_rewards = autoreset_mode(found.env), found.own_rewards
         self._rows: Rows = None
+        self._masked = MaskedResets(found.env, self._read)
 
     def restart(self, seed: int, count: int) -> None:
         _clear_due_resets(self.env, seed)
@@ -65,6 +68,8 @@ class VectorEnvs(EnvBatch):
         self._note_library(first, is_vector=True)
         self._rows, self.last_observation = self._read(first), first
         self.is_running[:] = self.is_fresh[:] = True
+        self._masked.forget()
+        self._watch_wrappers()
 
     def stop(self) -> None:
         super().stop()
@@ -85,7 +90,7 @@ class VectorEnvs(EnvBatch):
             if len(envs):
                 actions[device.put(envs)] = device.cast(device.put(some), "float64")
         actions = self._actions.for_env(device.put(actions))
-        given = self._as_env_takes(actions.reshape(self.count, *self._actions.shape))
+        given = self._as_env_takes(actions)
         observation, *outcome, info = five(self.env.step(given))
         self._rows = after = self._read(observation)
         self.last_observation = observation
@@ -102,9 +107,12 @@ class VectorEnvs(EnvBatch):
             self.is_fresh = ended
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             after, is_lost = self._before_the_reset(info, ended, before)
-        if self._mode == AutoresetMode.DISABLED and ended.any():
-            firsts = self._read(self.env.reset(options={"reset_mask": ended})[0])
-            self._rows = self._where(ended, firsts, after)
+        if self._mode == AutoresetMode.DISABLED:
+            self._masked.expect_continued(after)
+            if ended.any():
+                self._rows = self._where(ended, self._masked.reset(ended, after), after)
+        if self._checks and self.is_fresh.any():
+            self._watch_wrappers()
         ends = terminated, truncated, terminated | truncated, is_lost & ~terminated
         steps = Steps(np.arange(self.count), before, actions, rewards, after, *ends, own, numbers)
         return steps if len(envs) == self.count else steps.only(envs)

@@ -1,13 +1,13 @@
 """Wrappers that stand between a policy and the unwrapped env.
 
-A robot has none of them. So those whose work the policy can do itself are taken off, and any other
-that changes observations or actions is named. Nothing is taken from beneath one that stays and may
-build on it, so the env behaves as given.
+A robot has none of them. So those whose work the learner does itself are taken off, affine ones go
+into its graph, and any other that changes observations or actions is named. Nothing is taken from
+beneath one that stays and may build on it, so the env behaves as given.
 """
 
 import copy
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,13 +50,15 @@ class Unwrapping:
     remaining: list[str] = field(default_factory=list)
     # From a step's rewards, those beneath NormalizeReward. None if there is no such wrapper.
     own_rewards: Callable[[Any], Doubles] | None = None
+    # Each raises if an affine wrapper's numbers have changed.
+    checks: list[Callable[[], None]] = field(default_factory=list)
 
 
 def _is_gymnasiums(wrapper: Any) -> bool:
     return bool(type(wrapper).__module__.startswith(wrappers.__name__))
 
 
-def _touches(wrapper: Any) -> set[str]:
+def touches(wrapper: Any) -> set[str]:
     """What a wrapper changes, or may: nothing shows what a `step` of its own does."""
     kind = type(wrapper)
     if isinstance(wrapper, gymnasium.RewardWrapper | VectorRewardWrapper) or (
@@ -102,6 +104,21 @@ def _copy(env: Any) -> Any:
     return copied
 
 
+def names_inside(env: AsyncVectorEnv) -> list[str]:
+    """Of the wrappers that are out of reach in other processes."""
+    names = env.call("__str__")[0].rstrip(">").split("<")[1:]  # "<Outer<Inner<Env instance>>>"
+    return list(names[: -2 if env.call("spec")[0] else -1])
+
+
+def _in_this_process(env: AsyncVectorEnv) -> SyncVectorEnv:
+    """The same envs, made anew where wrappers can be taken off. They are closed after `env`."""
+    made = SyncVectorEnv(
+        env.env_fns, observation_mode="different", autoreset_mode=env.autoreset_mode
+    )
+    weakref.finalize(env, made.close)
+    return made
+
+
 @dataclass
 class _Stripper:
     """The caller's own objects are never changed: a wrapper that needs a new inside is copied."""
@@ -109,6 +126,9 @@ class _Stripper:
     found: Unwrapping
     # The wrappers that stayed when a run began, if this env is for that run.
     kept: Collection[str] | None
+    # Those still to come whose work a policy file does, outermost first.
+    in_graph: list[str]
+    is_affine: Callable[[Any], bool]
 
     def strip(self, env: Any, blocked: frozenset[str]) -> Any:
         """`blocked` has the sides, "obs" and "action", that an outer wrapper touches."""
@@ -116,9 +136,9 @@ class _Stripper:
         if isinstance(env, SyncVectorEnv):
             return self._strip_each(env, blocked)
         if isinstance(env, AsyncVectorEnv):
-            # Out of reach in other processes. Their text is "<Outer<Inner<Env instance>>>".
-            names = env.call("__str__")[0].rstrip(">").split("<")[1:]
-            names = names[: -2 if env.call("spec")[0] else -1]
+            names = names_inside(env)
+            if set(names) & set(self.in_graph):
+                return self._strip_each(_in_this_process(env), blocked | {"obs", "action"})
             found.remaining += [name for name in names if name not in _HARMLESS]
             found.own_rewards = (
                 unnormalized(env) if "NormalizeReward" in names else found.own_rewards
@@ -127,6 +147,9 @@ class _Stripper:
         if not isinstance(env, gymnasium.Wrapper | VectorWrapper):
             return env
 
+        if name in self.in_graph and self.is_affine(env):
+            self.in_graph.remove(name)
+            return self.strip(env.env, blocked | touches(env))
         was_taken_off = self.kept is not None and name not in self.kept
         was_kept = "NormalizeObservation" in (self.kept or ())
         if "obs" not in blocked and not was_kept and (limit := _clip_of_normalized(env)):
@@ -139,9 +162,9 @@ class _Stripper:
         ):
             found.normalizes |= name == "NormalizeObservation"
             return self.strip(env.env, blocked)
-        if _touches(env):
+        if touches(env):
             found.remaining.append(name)
-        inside = self.strip(env.env, blocked | _touches(env))
+        inside = self.strip(env.env, blocked | touches(env))
         if _is(env, "NormalizeReward") and not found.own_rewards:
             inside, found.own_rewards = tapped(inside)
         return env if inside is env.env else self._relinked(env, inside)
@@ -157,7 +180,9 @@ class _Stripper:
         return relinked
 
     def _members(self, env: SyncVectorEnv, blocked: frozenset[str]) -> list[Unwrapping]:
-        return [_unwrap(each, self.kept, blocked) for each in env.envs]
+        return [
+            _unwrap(each, self.kept, blocked, self.in_graph, self.is_affine) for each in env.envs
+        ]
 
     def _strip_each(self, env: SyncVectorEnv, blocked: frozenset[str]) -> SyncVectorEnv:
         # Wrappers may be all that gives the envs one action space, which they need.
@@ -192,9 +217,15 @@ class _Stripper:
         return rebuilt
 
 
-def _unwrap(env: AnyEnv, kept: Collection[str] | None, blocked: frozenset[str]) -> Unwrapping:
+def _unwrap(
+    env: AnyEnv,
+    kept: Collection[str] | None,
+    blocked: frozenset[str],
+    in_graph: Sequence[str] = (),
+    is_affine: Callable[[Any], bool] = bool,
+) -> Unwrapping:
     found = Unwrapping(env)
-    found.env = _Stripper(found, kept).strip(env, blocked)
+    found.env = _Stripper(found, kept, list(in_graph), is_affine).strip(env, blocked)
     found.remaining = list(dict.fromkeys(found.remaining))
     return found
 
@@ -202,6 +233,13 @@ def _unwrap(env: AnyEnv, kept: Collection[str] | None, blocked: frozenset[str]) 
 def unwrap(env: AnyEnv, kept: Collection[str] | None = None) -> Unwrapping:
     """With the wrappers that a run has `kept`, the env is as that run's actor knows it."""
     return _unwrap(env, kept, frozenset())
+
+
+def unwrap_further(
+    env: AnyEnv, kept: Collection[str], in_graph: Sequence[str], is_affine: Callable[[Any], bool]
+) -> Unwrapping:
+    """Also without one affine wrapper for each name `in_graph`."""
+    return _unwrap(env, kept, frozenset(), in_graph, is_affine)
 
 
 def as_given(env: AnyEnv) -> Unwrapping:

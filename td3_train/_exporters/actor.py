@@ -8,14 +8,17 @@ import numpy as np
 import onnx
 
 from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Floats
+from td3_serve._observation import Doubles, Floats
 from td3_train._actor.actor import Actor, ActorController
 from td3_train._actor.trained import TrainedActor
+from td3_train._envs.actions import Actions, round_inward
+from td3_train._envs.affine import Affine
 from td3_train._envs.arguments import EnvArguments
+from td3_train._envs.interface import Interface
 from td3_train._envs.make import short_name
-from td3_train._envs.spaces import Actions, round_inward
 from td3_train._exporters.contract import ContractDraft, seal
-from td3_train._exporters.graph import Build
+from td3_train._exporters.graph import Build, GraphBuilder
+from td3_train._exporters.observed import observed_ranges
 from td3_train._exporters.safety import Safety
 
 
@@ -28,15 +31,38 @@ def _bounds(actions: Actions) -> tuple[Floats, Floats]:
     return low, high
 
 
-def _graph(actor: Actor) -> onnx.ModelProto:
-    """The state is: a flag and the last frames, if there is a history; then the previous action."""
-    inputs, actions, build = actor.inputs, actor.actions, Build()
+def _frame(graph: GraphBuilder, actor: Actor, mapping: Affine | None) -> str:
+    """The newest observation, as the first layer takes it."""
+    size = actor.inputs.observations.size
+    normalizer = actor.normalizer and actor.normalizer.picked(range(size))
+    frame = mapping.build(graph, "obs") if mapping else "obs"
+    if mapping and normalizer:  # a large offset would round the frame, only to be taken off again
+        normalizer = normalizer._replace(mean=normalizer.mean - np.array(mapping.offset))
+    elif mapping:
+        frame = graph.node("Add", frame, mapping.offset)
+    return normalizer.build(graph, frame) if normalizer else frame
+
+
+def _scaled(graph: GraphBuilder, unit: str, interface: Interface) -> str:
+    actions = interface.actions
+    if not interface.action_map:
+        return graph.node("Add", graph.node("Mul", unit, actions.half_range), actions.middle)
+    mapping = interface.action_map.around(actions.middle, actions.half_range)
+    return graph.node("Add", mapping.build(graph, unit), mapping.offset)
+
+
+def _graph(actor: Actor, interface: Interface, centre: Doubles) -> onnx.ModelProto:
+    """The state is: a flag and the last frames, if there is a history; then the previous action.
+
+    `centre` is an ordinary observation, in float32 numbers.
+    """
+    inputs, actions, build = actor.inputs, interface.exported.actions, Build()
     graph, size, past = build.graph, inputs.observations.size, inputs.frames - 1
     frames_end = 1 + past * size if past else 0
     state_size = frames_end + inputs.action_size
 
     # Every frame has the same normaliser, so the state holds them normalised.
-    frames = actor.normalizer.picked(range(size)).build(graph, "obs") if actor.normalizer else "obs"
+    frames = _frame(graph, actor, interface.actor_map and interface.actor_map.around(centre))
     state = []
     if past:
         # After a reset the flag and the stored frames are zero, so this repeats the first frame.
@@ -53,11 +79,10 @@ def _graph(actor: Actor) -> onnx.ModelProto:
     for layer in actor.layers:
         unit, width = layer.build(build, unit, width), getattr(layer, "gives", width)
 
-    scaled = graph.node("Add", graph.node("Mul", unit, actions.half_range), actions.middle)
-    graph.clip(scaled, *_bounds(actions), output="actions")
+    graph.clip(_scaled(graph, unit, interface), *_bounds(actions), output="actions")
     if state_size:
         graph.join(state + ([unit] if inputs.action_size else []), output="state_out")
-    return graph.model(size, actions.size, state_size)
+    return graph.model(len(centre), actions.size, state_size)
 
 
 def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
@@ -78,8 +103,10 @@ def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
     if checkpoint:
         source["checkpoint"] = checkpoint
     source |= EnvArguments(config.env_kwargs).entries()  # `seal` takes the secrets out
-    if actor.interface.wrappers:
-        source["wrappers"] = json.dumps(actor.interface.wrappers)
+    if wrappers := actor.interface.exported.wrappers:
+        source["wrappers"] = json.dumps(wrappers)
+    if wrappers := actor.interface.affine_wrappers:
+        source["wrappers_in_graph"] = json.dumps(wrappers)
     return source
 
 
@@ -98,23 +125,31 @@ def actor_policy(
     observations = actor.typical_observations
     seen = interface.actor_observations
     observed = tuple(actor.usual_range[:, : seen.size])
+    extremes = statistics.low[: seen.size], statistics.high[: seen.size]
+    ranges = observed_ranges(interface, observed, extremes) if statistics.count[0] else [None] * 3
+    exported, mapping = interface.exported, interface.actor_map
     draft = ContractDraft(
-        observation_names=seen.names,
-        observation_terms=seen.terms,
-        observation_range=observed if statistics.count[0] else None,
-        action_names=interface.actions.names,
-        action_bounds=_bounds(interface.actions),
-        safe_action=interface.actions.safe(actor.config),
+        observation_names=exported.actor_observations.names,
+        observation_terms=exported.actor_observations.terms,
+        observation_range=ranges[0],
+        warning_range=ranges[1],
+        observation_space=ranges[2],
+        action_names=exported.actions.names,
+        action_bounds=_bounds(exported.actions),
+        safe_action=exported.actions.safe(actor.config),
         period=interface.period,
         source=_source(actor, checkpoint),
-        safety=Safety(action_kinds=interface.actions.kinds),
+        safety=Safety(action_kinds=exported.actions.kinds),
     )
-    actions = ActorController(actor.actor, 1, "float64").episode(observations.astype(np.float64))
+    if mapping:
+        observations = mapping.inverse(observations).astype(np.float32)
+    inputs = mapping(observations) if mapping else observations.astype(np.float64)
+    actions = ActorController(actor.actor, 1, "float64").episode(inputs)
     return seal(
-        _graph(actor.actor),
+        _graph(actor.actor, interface, np.median(observations, axis=0).astype(np.float64)),
         draft,
         observations,
-        actions,
+        interface.unwrapped_actions(actions),
         min(max(8, actor.config.history + 2), len(observations)),
         keep,
     )

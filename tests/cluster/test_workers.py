@@ -1,5 +1,6 @@
 """`td3 train --workers`."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import ray
 from agents import SMALL, SMALL_FLAGS, stored
 from clusters import PATIENCE, started, two_nodes
 from lab_envs import events
+from plant_envs import Arm
 
 from td3_serve._errors import UsageError
 from td3_train import Agent, TrainingError, sweep, train
@@ -47,6 +49,22 @@ def test_a_worker_acts_as_the_agent_would(run, activation):
         np.testing.assert_allclose(steps.action[0], agent.act(steps.obs[0]), atol=1e-5)
         if steps.truncated[0]:
             agent.reset()
+
+
+def test_a_worker_steps_terms_and_affine_wrappers_and_refuses_another_env(short_run):
+    class Shipment:
+        def __init__(self, **attributes):
+            self.attributes = attributes
+
+        def open(self):
+            vars(arm := Arm()).update(self.attributes)
+            return lambda: gymnasium.wrappers.RescaleObservation(arm, np.float32(0), np.float32(9))
+
+    state = state_of(short_run(Shipment(dt=0.1).open(), eval_episodes=0).agent)
+    sent = pickle.loads(pickle.dumps((state.config, state.interface)))
+    same, other = (Worker(*sent, Shipment(dt=dt), 0).collect([], 99) for dt in (0.1, 0.2))
+    assert (same.failure, same.steps.action.shape) == (None, (16, 7))
+    assert (other.steps, "its period is 0.2 s" in str(other.failure)) == (None, True)
 
 
 def test_a_worker_loads_no_torch():

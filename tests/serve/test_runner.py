@@ -111,7 +111,7 @@ def test_an_observation_outside_the_trained_range_only_warns(policy_file):
     status = runner.status
     assert (status.ok, status.warnings, status.element) == (
         True,
-        StepWarning.observation_out_of_range,
+        StepWarning.observation_out_of_range | StepWarning.observation_outside_space,
         2,
     )
 

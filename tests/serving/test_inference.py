@@ -72,6 +72,7 @@ def test_an_input_out_of_range_is_a_warning_in_the_reply_and_the_metrics(policy_
     usual = ((contract.observation_low + contract.observation_high) / 2).tolist()
     high, low = [usual[0], usual[1], 1e6], [-1e6, usual[1], usual[2]]
     warning = {"checksum": contract.checksum, "warning": "observation_out_of_range"}
+    warning["observation_outside_space"] = True
     with Server({"p": policy_file}, HTTP, TCP) as server:
         url = server.urls[0]
         for label, rows, place in [
@@ -95,4 +96,34 @@ def test_an_input_out_of_range_is_a_warning_in_the_reply_and_the_metrics(policy_
         counts = re.findall(
             r'^td3_warnings_total.*transport="(\w+)".* (\S+)$', fetch(f"{url}/metrics")[1], re.M
         )
-    assert counts == [("http", "5.0"), ("tcp", "2.0")]
+    assert counts == [("http", "5.0")] * 2 + [("tcp", "2.0")] * 2
+
+
+def test_an_input_outside_the_space_is_told_from_one_that_is_only_unusual(tank_file):
+    unusual, impossible = [400, 330, 1e5], [400, 330, -999]
+    with Server({"p": tank_file}, HTTP, TCP) as server:
+        url = server.urls[0]
+        for rows, expected in [
+            ([unusual], (0, 0, None)),
+            ([impossible], (0, 2, True)),
+            ([unusual], (0, 0, None)),
+            ([unusual, impossible], (1, 2, True)),
+        ]:
+            found = ask(url, {"obs": rows})[1]["parameters"]
+            assert (
+                found["row"],
+                found["element"],
+                found.get("observation_outside_space"),
+            ) == expected
+        for address in server.urls:
+            with Client(address, PATIENCE) as client:
+                for row, bits in ((unusual, 2), (impossible, 10)):
+                    client.step(row)
+                    assert client.status.warnings == bits
+        counts = re.findall(
+            r'^td3_warnings_total.*"(\w+)"} (\S+)$', fetch(f"{url}/metrics")[1], re.M
+        )
+    assert [count for name, count in counts if name == "observation_outside_space"] == [
+        "3.0",
+        "1.0",
+    ]

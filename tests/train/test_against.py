@@ -362,7 +362,7 @@ def test_policies_with_other_periods_or_orders_are_refused(tmp_path):
 
 def test_runs_that_were_trained_behind_other_wrappers_are_refused(short_run, tmp_path):
     with pytest.warns(UserWarning, match="TransformObservation"):
-        scaled = short_run(wrappers.TransformObservation(Level(), lambda o: o * 9, None))
+        scaled = short_run(wrappers.TransformObservation(Level(), np.cbrt, None))
     with pytest.raises(UsageError, match="trained behind 'TransformObservation'"):
         evaluate(short_run(Level(), out=tmp_path / "plain"), Level, against=scaled)
 

@@ -251,7 +251,7 @@ class Doubler(gymnasium.Wrapper):
     ("make", "names"),
     [
         (lambda: wrappers.FrameStackObservation(Clock(), 2), ["FrameStackObservation"]),
-        (lambda: wrappers.TransformAction(Clock(), np.negative, None), ["TransformAction"]),
+        (lambda: wrappers.TransformAction(Clock(), np.sin, None), ["TransformAction"]),
         (lambda: Doubler(wrappers.NormalizeReward(Clock())), ["Doubler"]),
         (lambda: AsyncVectorEnv([lambda: Doubler(gymnasium.make("Pendulum-v1"))]), ["Doubler"]),
     ],
