@@ -67,6 +67,7 @@ def folder(tmp_path, monkeypatch, policy_file):
         shutil.copy(policy_file, f"{name}.onnx")
     layers = torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1)
     torch.save(torch.nn.Sequential(*layers).state_dict(), "actor.pth")
+    Path("examples").symlink_to(ROOT / "examples")
     np.savetxt("robot.csv", normal(30, 3), delimiter=",")
     Path("arm.py").write_text("import gymnasium\nmake_env = lambda: gymnasium.make('Pendulum-v1')")
     statistics = SimpleNamespace(mean=np.zeros(3), var=np.ones(3))

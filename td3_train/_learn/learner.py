@@ -131,8 +131,8 @@ class Learner:
         Adam starts afresh: its moments would remember gradients of another size for very long.
         """
         for critics in (self.critics, self.target_critics):
-            for tensor in critics.layers[-1]:
-                tensor.mul_(values)
+            for parameter in critics.layers[-1]:
+                parameter.mul_(values)
         for name, tensor in self.tensors().items():
             if name.startswith("adam."):
                 tensor.zero_()
