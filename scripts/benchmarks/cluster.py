@@ -1,6 +1,6 @@
 """How sweeps and workers scale on this machine: scripts/bench cluster [PART]...
 
-Timing begins once all processes have started.
+Except in `startup`, timing begins once all processes have started.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +59,31 @@ def trials(folder: Path) -> dict[str, Any]:
         rounds.append({"side_by_side": seconds[1], "in_turn": seconds[2]})
     ratios = [each["in_turn"] / each["side_by_side"] for each in rounds]
     return {"seconds": rounds, "ratios": ratios, "median": statistics.median(ratios)}
+
+
+def startup(folder: Path) -> dict[str, Any]:
+    """Seconds for each of ten trials that end at once. The CPU time is that of Ray's processes."""
+    import psutil
+
+    from td3_train import sweep
+
+    used: dict[int, float] = {}
+
+    def cpu_seconds() -> float:
+        """Sampled, since nobody waits for Ray's workers, which leaves them out of getrusage."""
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                used[process.pid] = sum(process.cpu_times()[:2])
+        return sum(used.values())
+
+    options: dict[str, Any] = {"steps": 20, "eval_episodes": 1, "progress": False, **_SMALL}
+    cpu, start = cpu_seconds(), time.monotonic()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(sweep, "Pendulum-v1", seeds=10, out=folder, **options)
+        while wait([running], timeout=0.1).not_done:
+            cpu_seconds()
+        count = len(running.result().trials)
+    return {"cpu": (cpu_seconds() - cpu) / count, "elapsed": (time.monotonic() - start) / count}
 
 
 def _rate(folder: Path, workers: int, **settings: Any) -> float:
@@ -107,6 +134,7 @@ def pendulum(folder: Path) -> dict[str, Any]:
 
 PARTS: dict[str, Callable[[Path], dict[str, Any]]] = {
     "trials": trials,
+    "startup": startup,
     "workers": workers,
     "pendulum": pendulum,
 }
