@@ -12,7 +12,7 @@ import numpy as np
 from td3_serve._errors import Td3Error, UsageError
 from td3_train._actor.actor import Actor, ActorController
 from td3_train._arrays import HOST, Indices, Rows
-from td3_train._cluster.shipment import Shipment
+from td3_train._cluster.env_package import EnvPackage
 from td3_train._collect.collector import Collector
 from td3_train._collect.exploration import Explorer
 from td3_train._config.schema import Config
@@ -64,9 +64,11 @@ def _as_ours(error: BaseException) -> Td3Error:
 class Worker:
     """Failures are returned, so that the learner can tell them from the loss of a process."""
 
-    def __init__(self, config: Config, interface: Interface, shipment: Shipment, seed: int) -> None:
+    def __init__(
+        self, config: Config, interface: Interface, package: EnvPackage, seed: int
+    ) -> None:
         self._config, self._interface = config, interface
-        self._shipment, self._seed = shipment, seed
+        self._package, self._seed = package, seed
         self._explorer = Explorer(config, interface, np.random.default_rng(seed))
         self._closing = ExitStack()
         self._judges: EnvBatch | None = None
@@ -132,7 +134,7 @@ class Worker:
 
     @cached_property
     def _maker(self) -> EnvMaker:
-        return EnvMaker(self._shipment.open(), self._config.env_kwargs, self._closing)
+        return EnvMaker(self._package.open(), self._config.env_kwargs, self._closing)
 
     def _act(self, envs: Indices, rows: Rows) -> Rows:
         if self._collector.envs.device is not HOST:

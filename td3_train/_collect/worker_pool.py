@@ -20,8 +20,8 @@ from td3_train._actor.actor import Actor
 from td3_train._actor.trained import ACTORS
 from td3_train._agent.state import AgentState
 from td3_train._arrays import Indices
+from td3_train._cluster.env_package import EnvPackage
 from td3_train._cluster.session import expect_room
-from td3_train._cluster.shipment import Shipment
 from td3_train._collect.collector import derived_seed
 from td3_train._collect.worker import Chunk, Worker
 from td3_train._envs.batch import Steps
@@ -62,7 +62,7 @@ class WorkerPool:
         self.on_gap: Callable[[Indices], None] = agent.end
         reserved = [{"CPU": float(agent.config.worker_cpus)}] * agent.config.workers
         expect_room(reserved, "the run", "worker_cpus")
-        self._shipment = Shipment.of(env)
+        self._package = EnvPackage.of(env)
         self._envs = envs_per_worker
         self._members: list[_Member] = []
         self._answered: deque[_Member] = deque()
@@ -170,7 +170,7 @@ class WorkerPool:
         self._starts += 1
         placed = ray.remote(Worker).options(num_cpus=config.worker_cpus, **self._place(member))
         seed = derived_seed(config.seed, self._starts)
-        member.worker = placed.remote(config, self._agent.interface, self._shipment, seed)
+        member.worker = placed.remote(config, self._agent.interface, self._package, seed)
         for _ in range(_OPEN_REQUESTS):
             self._request(member)
 

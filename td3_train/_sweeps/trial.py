@@ -11,8 +11,8 @@ import ray
 
 from td3_serve._errors import Td3Error, UsageError
 from td3_serve._files import fingerprint
+from td3_train._cluster.env_package import EnvPackage
 from td3_train._cluster.session import session_folder
-from td3_train._cluster.shipment import Shipment
 from td3_train._config.schema import Config
 from td3_train._config.settings import Settings, resolve, to_toml
 from td3_train._envs.make import describe_failure
@@ -39,7 +39,7 @@ class Site:
     """What all trials share. `data` has the logs' paths at home, and `contents` their bytes."""
 
     folder: Path
-    shipment: Shipment
+    package: EnvPackage
     depot: Any
     data: list[Path]
     contents: list[Any]
@@ -100,7 +100,7 @@ def _train_away(leg: Leg, site: Site, env: str, scratch: Path) -> dict[str, Any]
         data.append(file)
 
     def send(config: Config) -> None:
-        copy.send(to_toml(config.model_copy(update={"env": site.shipment.env})).encode())
+        copy.send(to_toml(config.model_copy(update={"env": site.package.env})).encode())
 
     return _train(leg, env, folder, data, send)
 
@@ -110,8 +110,8 @@ def run_leg(choice: dict[str, int], legs: list[Leg], site: Site) -> dict[str, An
     leg = legs[choice["leg"]]
     with warnings.catch_warnings(record=True) as caught:
         try:
-            env = site.shipment.open()
-            if site.shipment.is_at_home:
+            env = site.package.open()
+            if site.package.is_at_home:
                 result = _train(leg, env, site.folder / leg.run, site.data, lambda _: None)
             else:
                 with tempfile.TemporaryDirectory(dir=session_folder()) as scratch:

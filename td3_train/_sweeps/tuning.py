@@ -12,8 +12,8 @@ import ray
 from ray import tune
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from td3_train._cluster.env_package import EnvPackage
 from td3_train._cluster.session import environment, is_private, this_node
-from td3_train._cluster.shipment import Shipment
 from td3_train._sweeps.depot import INCOMING, Depot
 from td3_train._sweeps.trial import Leg, Site, run_leg
 
@@ -31,14 +31,14 @@ Report = Callable[[Leg, dict[str, Any]], None]
 
 @contextmanager
 def opened_site(folder: Path, env: str, data: list[Path]) -> Iterator[Site]:
-    shipment, contents = Shipment.of(env, but=data), list[Any]()
+    package, contents = EnvPackage.of(env, but=data), list[Any]()
     depot: Any = None
     if not is_private():
         here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
         depot = ray.remote(Depot).options(num_cpus=0, scheduling_strategy=here).remote(folder)
         contents = [ray.put(file.read_bytes()) for file in data]
     try:
-        yield Site(folder, shipment, depot, data, contents)
+        yield Site(folder, package, depot, data, contents)
     finally:
         if depot:
             ray.kill(depot)

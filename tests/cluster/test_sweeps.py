@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from td3_serve import Policy
 from td3_serve._errors import UsageError
 from td3_train import export, sweep, train
-from td3_train._cluster import shipment
+from td3_train._cluster import env_package
 from td3_train._cluster.session import connected
 from td3_train._evaluate.command import evaluate_and_report as evaluate
 from td3_train._evaluate.plot import curves
@@ -147,7 +147,7 @@ def test_only_an_envs_sources_are_sent_and_only_so_much(lab):
     for name in (".secret", ".git/x", "venv/pyvenv.cfg", "runs/a/latest.safetensors", "log.npz"):
         (lab / name).parent.mkdir(parents=True, exist_ok=True)
         (lab / name).touch()
-    assert set(shipment._pack(lab, [lab / "log.npz"])) == {
+    assert set(env_package._pack(lab, [lab / "log.npz"])) == {
         "arm.py",
         "beside.py",
         "assets/length.txt",
@@ -155,4 +155,4 @@ def test_only_an_envs_sources_are_sent_and_only_so_much(lab):
     with (lab / "video").open("wb") as file:
         file.truncate(10**10)
     with pytest.raises(UsageError, match="a folder of its own"):
-        shipment._pack(lab, [])
+        env_package._pack(lab, [])

@@ -68,14 +68,14 @@ def _unpacked(files: "ray.ObjectRef[Any]") -> Path:
 
 
 @dataclass(frozen=True)
-class Shipment:
+class EnvPackage:
     env: str
     node: str
     working_folder: Path
     files: "ray.ObjectRef[Any] | None"
 
     @classmethod
-    def of(cls, env: str, but: Collection[Path] = ()) -> "Shipment":
+    def of(cls, env: str, but: Collection[Path] = ()) -> "EnvPackage":
         """`env` is an absolute name. The files `but` stay here."""
         home = _home_of(env)
         files = None if home is None or is_private() else ray.put(_pack(home, but))
