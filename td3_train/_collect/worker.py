@@ -1,5 +1,6 @@
 """A Ray actor that steps envs for the learner. It needs no torch, so that it starts quickly."""
 
+import signal
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -67,6 +68,8 @@ class Worker:
     def __init__(
         self, config: Config, interface: Interface, package: EnvPackage, seed: int
     ) -> None:
+        # A private Ray starts with it blocked, which an env's subprocesses would inherit.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         self._config, self._interface = config, interface
         self._package, self._seed = package, seed
         self._explorer = Explorer(config, interface, np.random.default_rng(seed))
