@@ -19,7 +19,7 @@ def started(*arguments, log, **options):
     with open(log, "w") as errors:
         command = [TD3, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
-        with subprocess.Popen(command, **pipes, **options) as process:
+        with subprocess.Popen(command, **pipes | options) as process:
 
             def until(condition):
                 end = time.monotonic() + PATIENCE

@@ -1,10 +1,13 @@
 """Envs for runs on Ray, which tell a test where they run, and wait or die at its word."""
 
+import asyncio
 import fcntl
 import json
 import os
 import signal
+import sys
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,6 +67,46 @@ class Witness(gymnasium.Env):
 class Repeatable(Witness):
     def observe(self):
         return np.float32([0, self.episode / 2**20, self.time])
+
+
+class Slow(Repeatable):
+    """It takes its time until there is a file `go`, and notes how far it has come."""
+
+    def step(self, action):
+        if not self.log.with_name("go").exists():
+            time.sleep(0.1)
+            self.note("step", steps=self.steps + 1)
+        return super().step(action)
+
+
+def unruly(log, run, **options):
+    """It treats its process as its own. It pays 1 a step, if no other `run` was in it."""
+    # Each remembers the first run that it has seen.
+    places = globals(), os.environ, vars(gymnasium), vars(sys)
+    pay = 1 + sum(place.setdefault("first_run", run) != run for place in places)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    asyncio.new_event_loop().add_signal_handler(signal.SIGUSR2, print)
+
+    class Unruly(Repeatable):
+        def reset(self, **options):
+            signal.signal(signal.SIGALRM, lambda *_: None)
+            if run == "exits in reset":
+                raise SystemExit(3)
+            return super().reset(**options)
+
+        def step(self, action):
+            if self.steps == 15:
+                warnings.warn("the valve sticks", stacklevel=1)
+                if run == "exits in step":
+                    sys.exit()
+            return super().step(action)
+
+    env = Unruly(log, pay=pay, **options)
+    env.note("made", run=run)
+    if run == "exits in make":
+        sys.exit("no licence")
+    return env
 
 
 def witnesses(**options):

@@ -13,6 +13,7 @@ import ray
 
 from td3_serve._errors import UsageError
 from td3_train._cluster.session import is_private, session_folder, this_node
+from td3_train._cluster.tasks import result_of
 from td3_train._envs.make import split_file
 from td3_train._run import folder as run_folder
 
@@ -60,7 +61,7 @@ def _pack(folder: Path, but: Collection[Path]) -> dict[str, tuple[bytes, int]]:
 def _unpacked(files: "ray.ObjectRef[Any]") -> Path:
     """Once in each process."""
     folder = Path(tempfile.mkdtemp(prefix="td3-env-", dir=session_folder()))
-    for name, (data, mode) in ray.get(files).items():
+    for name, (data, mode) in result_of(files).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
         (folder / name).chmod(mode & 0o700)

@@ -4,15 +4,16 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, services, utils
 
 from td3_serve._errors import UsageError
 
@@ -66,27 +67,45 @@ def keeping_to_this_machine() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _ending_quietly(before: Any) -> Iterator[None]:
-    """Ray's handler of SIGTERM prints a crash report. `before` is the one that it replaced."""
-    received: list[int] = []
+class _Daemon(subprocess.Popen[bytes]):
+    """One of a private Ray's processes. It ends with td3, however that ends, and not before.
 
-    def leave(number: int, _: object) -> None:
-        received.append(number)
-        raise SystemExit
+    A terminal signals td3's whole process group, and systemd or SLURM every process of a job. Ray
+    would then take its tasks down before they have saved.
+    """
 
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGTERM, leave if before == signal.SIG_DFL else before)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options["start_new_session"] = True
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # it is inherited
+        try:
+            super().__init__(*arguments, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+
+def _start(address: str | None, shows_output: bool) -> None:
+    before = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
     try:
-        yield
-    except SystemExit:
-        if received:  # on its way through Ray, an exit's status becomes 1
-            raise SystemExit(128 + received[0]) from None
-        raise
+        with (
+            _replaced(services, "ConsolePopen", _Daemon),
+            _replaced(utils, "set_sigterm_handler", lambda _: None),  # it would exit at once
+        ):
+            ray.init(
+                address or "local",
+                resources=None if address else {_PRIVATE: 1.0},
+                logging_level=logging.ERROR,
+                log_to_driver=shows_output,
+            )
+    except Exception as error:  # a start that times out is a plain Exception
+        failure = f"joined at {address}" if address else "started"
+        raise UsageError(f"Ray could not be {failure}: {error}") from None
     finally:
-        signal.signal(signal.SIGTERM, before)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)  # Ray's own in C++ prints a crash report
 
 
 def _expect_listener(address: str) -> None:
@@ -128,21 +147,9 @@ def connected(address: str | None, shows_output: bool = True) -> Iterator[None]:
             stack.enter_context(environment(RAY_worker_maximum_startup_concurrency=at_once))
         elif address != "auto":
             _expect_listener(address)
-        before = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
         stack.callback(ray.shutdown)
-        try:
-            resources = None if address else {_PRIVATE: 1.0}
-            ray.init(
-                address or "local",
-                resources=resources,
-                logging_level=logging.ERROR,
-                log_to_driver=shows_output,
-            )
-        except Exception as error:  # a start that times out is a plain Exception
-            failure = f"joined at {address}" if address else "started"
-            raise UsageError(f"Ray could not be {failure}: {error}") from None
-        with _ending_quietly(before):
-            yield
+        _start(address, shows_output)
+        yield
 
 
 def is_private() -> bool:

@@ -1,5 +1,6 @@
-"""`sweep`: many seeds and settings on Ray Tune, ranked."""
+"""`sweep`: many seeds and settings on Ray, ranked."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import filterfalse
@@ -15,11 +16,14 @@ from td3_train._config.settings import PathLike, Settings, as_paths, gather, mer
 from td3_train._envs.make import short_name
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
+from td3_train._run.watchdog import Watchdog
 from td3_train._sweeps.record import Record, as_text, begun, first_difference
 from td3_train._sweeps.summary import SWEEP_FILES, Summary, summarize, write_files
 from td3_train._sweeps.variants import combine
 
 _SEEDS = 3
+# The seconds that trials get to save, and to send their checkpoints, once a signal has come.
+_PATIENCE = 120
 _ELSE = "or start a new sweep in another --out"
 
 
@@ -42,7 +46,7 @@ def sweep(
     **settings: Any,
 ) -> Summary:
     """Do what `td3 sweep` does. `grid` maps settings to their values. The rest is as in `train`."""
-    require_ray("a sweep", "pandas", "pyarrow")
+    require_ray("a sweep")
     if not isinstance(env, str | None):
         raise UsageError("trials make their own envs. Give the env's name, not an object")
     given = gather(config, settings, preset, env)
@@ -89,13 +93,13 @@ def _amended(folder: Path, wanted: Record, seeds: int | None) -> Record:
             "data": wanted.data or record.data,
         }
     )
-    started = record.contenders()
+    started = record.candidates()
     if not any(begun(folder, started)):  # as after a mistyped env
         amended.stop_early |= wanted.stop_early
         amended.variants = record.variants if wanted.variants == [{}] else wanted.variants
         amended.warmups = []
         return amended
-    amended.warmups = [warmup(contender.config) for contender in started]
+    amended.warmups = [warmup(candidate.config) for candidate in started]
     changed = {
         "--grid or --search": wanted.variants not in ([{}], record.variants),
         "--stop-early": wanted.stop_early and not record.stop_early,
@@ -103,7 +107,7 @@ def _amended(folder: Path, wanted: Record, seeds: int | None) -> Record:
     }
     if option := next(filter(changed.get, changed), None):
         raise UsageError(f"the sweep started with another {option}. Leave it as it was, {_ELSE}")
-    for old, new in zip(started, amended.contenders(), strict=True):
+    for old, new in zip(started, amended.candidates(), strict=True):
         # More steps would move the points at which settings have been compared.
         most = old.config.steps if record.stop_early else new.config.steps
         steps = None if old.config.steps <= new.config.steps <= most else "steps"
@@ -130,35 +134,34 @@ def _run(
         if not (folder / run_folder.SWEEP).exists():
             run_folder.expect_no_foreign_files(folder, SWEEP_FILES)
         is_taken = not resume and (folder / run_folder.SWEEP).exists()
-        if is_taken and any(begun(folder, Record.read(folder).contenders())):
+        if is_taken and any(begun(folder, Record.read(folder).candidates())):
             raise UsageError(
                 f"{folder} already holds a sweep. Go on with --resume, or choose another --out"
             )
 
-    contenders = record.contenders()
+    candidates = record.candidates()
     expect_free()
-    data = [] if all(begun(folder, contenders)) else as_paths(record.data)
+    data = [] if all(begun(folder, candidates)) else as_paths(record.data)
     for file in filterfalse(Path.is_file, data):
         raise UsageError(f"there is no data file {file}")
 
+    from td3_train._cluster.env_package import EnvPackage
     from td3_train._cluster.session import connected, expect_room
-    from td3_train._sweeps import tuning
-    from td3_train._sweeps.rounds import Rounds, Share
+    from td3_train._sweeps.scheduler import Scheduler, bundles_for
 
-    share = Share(*amounts)
-    needs = {repr(bundles): bundles for bundles in (share.bundles(c.config) for c in contenders)}
-    stack.enter_context(connected(address, shows_output=False))
+    needs = {repr(each): each for each in (bundles_for(c.config, *amounts) for c in candidates)}
+    watchdog = stack.enter_context(Watchdog())
+    watchdog.call(_PATIENCE, stack.enter_context, connected(address, shows_output=False))
     for bundles in needs.values():
         expect_room(bundles, "a trial", "--cpus, --gpus or worker_cpus")
-    site = stack.enter_context(
-        tuning.opened_site(folder.resolve(), str(record.settings["env"]), data)
-    )
+    package = EnvPackage.of(str(record.settings["env"]), but=as_paths(record.data))
     if not resume:
         stack.enter_context(run_folder.sole_writer(folder))
         expect_free()
     record.write(folder)
+    scheduler = Scheduler(folder, record, *amounts, reporter, watchdog)
     try:
-        return summarize(folder, Rounds(folder, record, share, reporter).run(contenders, site))
-    except (KeyboardInterrupt, SystemExit):
-        reporter.say(f"Interrupted. Go on with td3 sweep --out {folder} --resume")
+        return summarize(folder, watchdog.call(_PATIENCE, scheduler.run, candidates, package))
+    except KeyboardInterrupt:
+        reporter.say(f"Interrupted. Go on with td3 sweep --out {shlex.quote(str(folder))} --resume")
         raise

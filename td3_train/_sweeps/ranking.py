@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from td3_serve._observation import Doubles
-from td3_train._sweeps.record import Contender, Outcome
+from td3_train._sweeps.record import Candidate, Outcome
 
 _RESAMPLES, _MOST_DRAWS = 10_000, 10_000_000
 
@@ -27,10 +27,10 @@ def bootstrap_interval(values: list[float]) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A contender at one of its stops."""
+class Score:
+    """A candidate at one of its milestones."""
 
-    contender: Contender
+    candidate: Candidate
     steps: int
     # One for each trial.
     outcomes: list[Outcome]
@@ -49,7 +49,7 @@ class Standing:
 
     @property
     def was_stopped(self) -> bool:
-        return self.steps < self.contender.stops[-1] and bool(self.returns)
+        return self.steps < self.candidate.milestones[-1] and bool(self.returns)
 
     @property
     def mean(self) -> float | None:
@@ -60,6 +60,6 @@ class Standing:
         return bootstrap_interval(self.returns) if len(self.returns) > 1 else (None, None)
 
 
-def in_order(standings: list[Standing]) -> list[Standing]:
+def in_order(scores: list[Score]) -> list[Score]:
     """Failures count first: the seeds that a setting did not diverge on would flatter it."""
-    return sorted(standings, key=lambda standing: (standing.failures, -(standing.mean or 0)))
+    return sorted(scores, key=lambda score: (score.failures, -(score.mean or 0)))

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from td3_serve._errors import UsageError, listing
 from td3_serve._files import write_atomically
+from td3_train._config import version1
+from td3_train._config.presets import PRESETS
 from td3_train._config.schema import BEFORE_THE_SETTING, INCIDENTAL, Config, first_update
 from td3_train._config.settings import Settings, as_layer, merge, resolve, to_toml
 from td3_train._envs.make import short_name
@@ -47,28 +49,30 @@ class Trial:
     # Of its folder.
     name: str
     settings: Settings
+    # Every setting, as its preset had them when the sweep began.
+    preset: Settings
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     """One of the settings that are compared, on every seed."""
 
     variant: Settings
     config: Config
     trials: list[Trial]
     # The steps at which it is ranked. The last is its end.
-    stops: list[int]
+    milestones: list[int]
 
 
-def begun(folder: Path, contenders: list[Contender]) -> list[bool]:
+def begun(folder: Path, candidates: list[Candidate]) -> list[bool]:
     """By trial: whether it has a run."""
-    return [holds_run(folder / trial.name) for each in contenders for trial in each.trials]
+    return [holds_run(folder / trial.name) for each in candidates for trial in each.trials]
 
 
 class Outcome(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    # The evaluation at each stop that the trial has reached, and the best up to the last of them.
+    # The evaluation at each milestone that the trial has reached, and the best up to the last.
     returns: dict[int, float] = {}
     best_return: float | None = None
     error: str | None = None
@@ -84,6 +88,8 @@ class Record(BaseModel):
     seeds: int
     stop_early: bool
     data: list[str]
+    # Those in use, with the defaults written out, so that a later td3's do not change the sweep.
+    presets: dict[str, dict[str, JsonValue]] = {}
     # By variant, once the steps may have changed. Until then, they follow from the settings.
     warmups: list[int] = []
     outcomes: dict[str, Outcome] = {}
@@ -114,7 +120,7 @@ class Record(BaseModel):
     def write(self, folder: Path) -> None:
         write_atomically(folder / SWEEP, self.model_dump_json(indent=1).encode() + b"\n")
 
-    def contenders(self) -> list[Contender]:
+    def candidates(self) -> list[Candidate]:
         """Refuses what any trial would refuse of its settings."""
         if not 1 <= self.seeds * len(self.variants) <= MOST_TRIALS:
             raise UsageError(
@@ -124,19 +130,27 @@ class Record(BaseModel):
         settings = [merge(self.settings, *starmap(as_layer, v.items())) for v in self.variants]
         for own, warmup in zip(settings, self.warmups, strict=False):
             own.setdefault("warmup_steps", warmup)
-        configs = self._configs(settings)
+        presets = list(map(self._preset, settings))
+        configs = self._configs(list(map(merge, presets, settings)))
         learning_from = max(map(first_update, configs))
         cuts = _CUTS[: len(configs).bit_length() - 1] if self.stop_early else ()
-        contenders = []
+        candidates = []
         for index, (variant, config) in enumerate(zip(self.variants, configs, strict=True)):
             words = re.sub(r"[^A-Za-z0-9_.=+]+", "-", label_of(variant) if variant else "")
             stem = f"{index:0{len(str(len(configs) - 1))}}-{words[:60]}".strip("-")
             seeds = range(config.seed, config.seed + self.seeds)
-            trials = [Trial(f"{stem}-seed{s}", settings[index] | {"seed": s}) for s in seeds]
+            own, preset = settings[index], presets[index]
+            trials = [Trial(f"{stem}-seed{s}", own | {"seed": s}, preset) for s in seeds]
             start = min(learning_from, config.steps)
-            stops = [max(round(start + (config.steps - start) * cut), 1) for cut in (*cuts, 1)]
-            contenders.append(Contender(variant, config, trials, stops))
-        return contenders
+            milestones = [max(round(start + (config.steps - start) * cut), 1) for cut in (*cuts, 1)]
+            candidates.append(Candidate(variant, config, trials, milestones))
+        return candidates
+
+    def _preset(self, settings: Settings) -> Settings:
+        name = resolve({"preset": settings.get("preset", "td3")}).preset
+        if name not in self.presets:
+            self.presets[name] = Config(preset=name, **PRESETS[name]).model_dump(mode="json")
+        return Config().model_dump() | BEFORE_THE_SETTING | self.presets[name]
 
     def _configs(self, settings: list[Settings]) -> list[Config]:
         configs, labels = list(map(resolve, settings)), dict[str, str]()
@@ -155,13 +169,15 @@ class Record(BaseModel):
 def _from_version_1(document: Any) -> Any:
     """Its trials go on by the settings that they began with."""
     data = [document["data"]] if document["data"] else []
-    settings = BEFORE_THE_SETTING | document["settings"]
-    return document | {"format_version": FORMAT_VERSION, "data": data, "settings": settings}
+    presets = {
+        name: version1.DEFAULTS | own | {"preset": name} for name, own in version1.PRESETS.items()
+    }
+    return document | {"format_version": FORMAT_VERSION, "data": data, "presets": presets}
 
 
 def _unknown_names(document: Any) -> list[str]:
     """The keys and settings in a sweep.json that this td3 would not have written."""
-    layers = document["settings"], *document["variants"]
+    layers = document["settings"], *document["variants"], *document.get("presets", {}).values()
     settings = {name.partition(".")[0] for layer in layers for name in layer}
     outcomes = {key for outcome in document.get("outcomes", {}).values() for key in outcome}
     return sorted(

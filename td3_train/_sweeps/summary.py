@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from td3_serve._errors import printable, text_cell
 from td3_serve._files import replacing, write_atomically
 from td3_serve._own_files import MARK
-from td3_train._sweeps.ranking import Standing
+from td3_train._sweeps.ranking import Score
 from td3_train._sweeps.record import as_text, label_of
 
 Row = dict[str, Any]
@@ -26,10 +24,10 @@ SWEEP_FILES = {
 _MOST_PLOTTED = 40
 
 
-def _note(standing: Standing) -> str:
+def _note(score: Score) -> str:
     notes = {
-        "stopped early": standing.was_stopped,
-        f"{standing.failures} failed": standing.failures,
+        "stopped early": score.was_stopped,
+        f"{score.failures} failed": score.failures,
     }
     return ", ".join(note for note, applies in notes.items() if applies)
 
@@ -50,16 +48,16 @@ class Summary:
         return str(self.path)
 
 
-def summarize(folder: Path, standings: list[Standing]) -> Summary:
+def summarize(folder: Path, scores: list[Score]) -> Summary:
     ranking: list[Row] = []
     trials: list[Row] = []
-    for rank, standing in enumerate(standings, 1):
-        shared = {"rank": rank, "settings": standing.contender.variant, "steps": standing.steps}
-        low, high = standing.interval
-        figures = {"iqm": standing.mean, "low": low, "high": high, "seeds": len(standing.returns)}
-        ranking.append(shared | figures | {"note": _note(standing)})
+    for rank, score in enumerate(scores, 1):
+        shared = {"rank": rank, "settings": score.candidate.variant, "steps": score.steps}
+        low, high = score.interval
+        figures = {"iqm": score.mean, "low": low, "high": high, "seeds": len(score.returns)}
+        ranking.append(shared | figures | {"note": _note(score)})
         for trial, outcome, value in zip(
-            standing.contender.trials, standing.outcomes, standing.by_trial, strict=True
+            score.candidate.trials, score.outcomes, score.by_trial, strict=True
         ):
             own = {
                 "seed": trial.settings["seed"],
@@ -123,6 +121,8 @@ def _write_csv(path: Path, rows: list[Row]) -> None:
 
 
 def _draw(path: Path, summary: Summary) -> None:
+    from matplotlib.figure import Figure  # not in every trial's process
+
     rows = summary.ranking[:_MOST_PLOTTED]
     texts = (label_of(r["settings"]) + (f" ({r['note']})" if r["note"] else "") for r in rows)
     labels = [textwrap.fill(printable(text), 60, max_lines=4, placeholder=" ...") for text in texts]

@@ -1,122 +1,112 @@
-"""One trial, on whichever node Ray has given it."""
+"""One trial, in a process of its own, on whichever node Ray has given it."""
 
+import signal
 import tempfile
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
+import numpy as np
 
 from td3_serve._errors import Td3Error, UsageError
 from td3_serve._files import fingerprint
+from td3_train._cluster import tasks
 from td3_train._cluster.env_package import EnvPackage
 from td3_train._cluster.session import session_folder
-from td3_train._config.schema import Config
+from td3_train._config.editing import write_config
+from td3_train._config.presets import PRESETS
 from td3_train._config.settings import Settings, resolve, to_toml
 from td3_train._envs.make import describe_failure
-from td3_train._run import folder as run_folder
 from td3_train._run.checkpoint import read_header, read_state
+from td3_train._run.folder import BEST, CONFIG, LATEST, holds_run
 from td3_train._run.metrics import read_metrics
-from td3_train._sweeps.depot import Copy
-from td3_train._sweeps.record import first_difference
+from td3_train._sweeps.record import Outcome, Trial, first_difference
+from td3_train._sweeps.relay import read_run, write_run
 
 
-@dataclass(frozen=True)
-class Leg:
-    """A trial's way to its next stop."""
-
-    run: str
-    settings: Settings
-    until: int
-    # Of Ray's resources: the trial's own, and then its workers'.
-    bundles: list[dict[str, float]]
-
-
-@dataclass(frozen=True)
-class Site:
-    """What all trials share. `data` has the logs' paths at home, and `contents` their bytes."""
-
-    folder: Path
-    package: EnvPackage
-    depot: Any
-    data: list[Path]
-    contents: list[Any]
-
-
-def _expect_same(leg: Leg, found: Config) -> None:
+def _expect_same(settings: Settings, folder: Path) -> int:
+    """Gives the run's steps."""
+    steps, found = read_header(folder / LATEST)
     # The env's own wrapper may have turned normalisation on.
-    implied = {
-        name: getattr(found, name) for name in ("normalize_observations", "observation_clip")
-    }
-    wanted = resolve(implied | leg.settings)
-    if name := first_difference(found, wanted):
+    implied = found.model_dump(include={"normalize_observations", "observation_clip"})
+    if name := first_difference(found, resolve(implied | settings)):
         raise UsageError(f"its folder holds another run, whose {name} is {getattr(found, name)!r}")
+    return steps
 
 
 def _train(
-    leg: Leg, env: str, folder: Path, data: list[Path], on_save: Callable[[Config], None]
-) -> dict[str, Any]:
-    from td3_train._run.loop import Progress
+    settings: Settings, until: int, folder: Path, data: list[Path], on_save: Callable[[], None]
+) -> Outcome:
     from td3_train._run.train import train
 
-    latest = folder / run_folder.LATEST
-    seen, config = fingerprint(latest), None
+    seen, resume, total = fingerprint(folder / LATEST), holds_run(folder), resolve(settings).steps
+    saved = _expect_same(settings, folder) if resume else 0
+
+    def returns() -> list[float]:
+        rows = (row for row in read_metrics(folder) if until <= row["step"] <= saved)
+        return [row["eval_return"] for row in rows if "eval_return" in row]
 
     def notice_save() -> None:
         nonlocal seen
-        if config and seen != (seen := fingerprint(latest)):
-            on_save(config)
+        if seen != (seen := fingerprint(folder / LATEST)):
+            on_save()
 
-    def watch(progress: Progress) -> bool:
-        nonlocal config
-        config = progress.agent.config
+    def watch(progress: Any) -> bool:
         notice_save()
-        return progress.step < leg.until
+        return bool(progress.step < until)
 
-    saved = read_header(latest) if run_folder.holds_run(folder) else None
-    if saved:
-        _expect_same(leg, config := saved[1])
-    # A checkpoint at the very end may have come before the last evaluation.
-    if not saved or saved[0] < leg.until or saved[0] == leg.until == saved[1].steps:
-        options: Settings = {**leg.settings, "env": env, "progress": False, "resume": bool(saved)}
+    if saved < until or not returns():
+        # Stopped during its evaluation, it must repeat that without taking another step.
+        options: Settings = settings | {"steps": total if saved < until else saved}
+        options |= {"resume": True} if resume else {"data": data}
         try:
-            train(out=folder, data=data, callback=watch, **options)
+            train(out=folder, callback=watch, progress=False, **options)
         finally:
+            if until <= saved < total:
+                config = read_header(folder / LATEST)[1]
+                write_config(folder / CONFIG, config.model_copy(update={"steps": total}))
             notice_save()
-    rows = [row for row in read_metrics(folder) if "eval_return" in row]
-    if not (reached := [row for row in rows if row["step"] >= leg.until]):
-        raise UsageError(f"its metrics.csv has no evaluation from step {leg.until} on")
-    best = read_state(folder / run_folder.BEST)["eval_return"]
-    return {"return": reached[0]["eval_return"], "best": best}
+        saved = read_header(folder / LATEST)[0]
+    if not returns():
+        raise UsageError(f"its metrics.csv has no evaluation from step {until} on")
+    best = read_state(folder / BEST)["eval_return"]
+    return Outcome(returns={until: returns()[0]}, best_return=best)
 
 
-def _train_away(leg: Leg, site: Site, env: str, scratch: Path) -> dict[str, Any]:
-    folder, data = scratch / "run", []
-    copy = Copy(site.depot, leg.run, folder)
-    for number, contents in enumerate([] if run_folder.holds_run(folder) else site.contents):
-        (file := scratch / f"{number}-{site.data[number].name}").write_bytes(ray.get(contents))
-        data.append(file)
+def _train_away(
+    settings: Settings, until: int, home: Path, data: list[Path], package: EnvPackage, relay: Any
+) -> Outcome:
+    def send() -> None:
+        named = {"env": package.env, "steps": resolve(settings).steps}
+        config = to_toml(read_header(folder / LATEST)[1].model_copy(update=named))
+        files = read_run(folder) | {CONFIG: np.frombuffer(config.encode(), np.uint8)}
+        tasks.result_of(relay.store.remote(home, attempt, files))
 
-    def send(config: Config) -> None:
-        copy.send(to_toml(config.model_copy(update={"env": site.package.env})).encode())
+    with tempfile.TemporaryDirectory(dir=session_folder()) as scratch:
+        attempt, files, logs = tasks.result_of(relay.load.remote(home, data))
+        write_run(folder := Path(scratch, "run"), files)
+        data = [Path(scratch, f"{i}-{data[i].name}") for i in range(len(logs))]
+        for file in data:
+            logs.pop(0).tofile(file)
+        del files
+        return _train(settings, until, folder, data, send)
 
-    return _train(leg, env, folder, data, send)
 
-
-def run_leg(choice: dict[str, int], legs: list[Leg], site: Site) -> dict[str, Any]:
-    """A failure is a result. Only the loss of the process makes Tune try again."""
-    leg = legs[choice["leg"]]
-    with warnings.catch_warnings(record=True) as caught:
-        try:
-            env = site.package.open()
-            if site.package.is_at_home:
-                result = _train(leg, env, site.folder / leg.run, site.data, lambda _: None)
-            else:
-                with tempfile.TemporaryDirectory(dir=session_folder()) as scratch:
-                    result = _train_away(leg, site, env, Path(scratch))
-        except Exception as error:
-            is_ours = isinstance(error, Td3Error)
-            result = {"failure": str(error) if is_ours else describe_failure(error)}
-    return result | {"warnings": [str(warning.message) for warning in caught]}
+def run_trial(
+    trial: Trial, until: int, folder: Path, data: list[Path], package: EnvPackage, relay: Any
+) -> Outcome:
+    """A failure is a result, so that it is not tried again."""
+    tasks.take_signals()
+    tasks.import_for_good("td3_train._run.train")
+    tasks.take_warnings(lambda message: relay.warn.remote(f"{trial.name}: {message}"))
+    # In this process, which is the trial's alone, the preset is what it was when the sweep began.
+    PRESETS[trial.preset["preset"]] = trial.preset
+    try:
+        settings = trial.settings | {"env": package.open()}
+        if package.is_at_home:
+            return _train(settings, until, folder / trial.name, data, lambda: None)
+        return _train_away(settings, until, folder / trial.name, data, package, relay)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
+            tasks.end_or_restart()
+        return Outcome(error=str(error) if isinstance(error, Td3Error) else describe_failure(error))

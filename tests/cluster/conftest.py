@@ -15,5 +15,6 @@ def lab(tmp_path):
         "import pathlib, beside\n"
         "length = int(pathlib.Path('assets/length.txt').read_text())\n"
         "def make(**options): return beside.Repeatable(length=length, **options)\n"
+        "slow, unruly = beside.Slow, beside.unruly\n"
     )
     return folder

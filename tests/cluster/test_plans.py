@@ -13,13 +13,15 @@ from scipy import stats
 
 from td3_serve._errors import UsageError
 from td3_train import sweep, train
+from td3_train._config.presets import PRESETS
 from td3_train._evaluate.plot import curves
 from td3_train._reporter import Reporter
-from td3_train._sweeps import _amended, summary, tuning
-from td3_train._sweeps.depot import Depot
-from td3_train._sweeps.ranking import Standing, bootstrap_interval, in_order, interquartile_mean
+from td3_train._run.interrupts import Interrupts
+from td3_train._sweeps import _amended, summary
+from td3_train._sweeps.ranking import Score, bootstrap_interval, in_order, interquartile_mean
 from td3_train._sweeps.record import Outcome, Record
-from td3_train._sweeps.rounds import Rounds, Share
+from td3_train._sweeps.relay import Relay
+from td3_train._sweeps.scheduler import Scheduler
 from td3_train._sweeps.variants import combine, parse_grid, read_search
 
 SEARCH = """samples = 2000
@@ -39,18 +41,42 @@ def record(variants, seeds=3, stop_early=False, **settings):
 
 def begin(record, folder):
     record.write(folder)
-    (run := folder / record.contenders()[0].trials[0].name).mkdir()
+    (run := folder / record.candidates()[0].trials[0].name).mkdir()
     (run / "config.toml").touch()
 
 
 def test_more_steps_keep_each_warm_up_and_move_no_stop(tmp_path):
     variants, more = [{"preset": "td3"}, {"preset": "huber"}], record([{}], steps=5000)
     begin(record(variants), tmp_path)
-    configs = [each.config for each in _amended(tmp_path, more, None).contenders()]
+    configs = [each.config for each in _amended(tmp_path, more, None).candidates()]
     assert [(each.steps, each.warmup_steps) for each in configs] == [(5000, 100), (5000, 1000)]
     record(variants, stop_early=True).write(tmp_path)
     with pytest.raises(UsageError, match="steps=1000"):
         _amended(tmp_path, more, None)
+
+
+def test_a_sweep_keeps_the_presets_that_it_began_with(tmp_path, monkeypatch):
+    plan = record([{"preset": "strong"}, {"preset": "Huber"}])
+    before = [each.config for each in plan.candidates()]
+    plan.write(tmp_path)
+    monkeypatch.setitem(PRESETS, "strong", {"critics": 4, "n_step": 5})
+    monkeypatch.setitem(PRESETS, "huber", {})
+    assert [each.config for each in Record.read(tmp_path).candidates()] == before
+
+
+@pytest.mark.parametrize("given", [{}, {"normalize_observations": True, "reward_scale": 0.5}])
+def test_a_sweep_of_format_1_gets_no_later_default_or_preset(tmp_path, monkeypatch, given):
+    monkeypatch.setitem(PRESETS, "strong", {"critics": 4, "n_step": 5, "best_by": "success"})
+    plan = record([{"preset": name} for name in ("strong", "tiny", "compact")], **given)
+    stored = plan.model_dump(exclude={"presets"}) | {"format_version": 1, "data": None}
+    (tmp_path / "sweep.json").write_text(json.dumps(stored))
+    Record.read(tmp_path).write(tmp_path)
+    strong, tiny, compact = (each.config for each in Record.read(tmp_path).candidates())
+    assert (strong.critics, strong.n_step, strong.best_by) == (2, 3, "return")
+    assert (strong.normalize_observations, tiny.normalize_observations) == (bool(given), True)
+    assert (tiny.reward_scale, tiny.observation_min_std) == (0.5 if given else 1, 0)
+    assert (compact.max_episode_steps, compact.actor_observations) == (0, ("*",))
+    assert compact.learning_starts == 1000
 
 
 def test_a_sweep_without_a_run_may_be_corrected(tmp_path):
@@ -65,15 +91,15 @@ def test_a_run_cannot_start_in_a_sweeps_folder(tmp_path):
 
 
 def test_a_finalist_that_fails_ranks_behind_a_stopped_setting(tmp_path, monkeypatch):
-    def run_legs(legs, site, report):
-        for leg in legs:
-            result = {"return": leg.settings["tau"], "best": 1}
-            report(leg, {"failure": "diverged"} if leg.until == 1000 else result)
+    def pretend(self, due, stage, package):
+        for _, trial in due:
+            reached = Outcome(returns={325: trial.settings["tau"]}, best_return=1)
+            self._note(trial.name, Outcome(error="diverged") if stage else reached, "")
 
-    monkeypatch.setattr(tuning, "run_legs", run_legs)
+    monkeypatch.setattr(Scheduler, "_train", pretend)
     plan = record([{"tau": 0.1}, {"tau": 0.2}], stop_early=True)
-    rounds = Rounds(tmp_path, plan, Share(None, None), Reporter(False))
-    found = summary.summarize(tmp_path, rounds.run(plan.contenders(), None))
+    scheduler = Scheduler(tmp_path, plan, None, None, Reporter(False), Interrupts())
+    found = summary.summarize(tmp_path, scheduler.run(plan.candidates(), None))
     assert [row["note"] for row in found.ranking] == ["stopped early", "3 failed"]
     assert found.best_run.name == "0-tau=0.1-seed0"
 
@@ -94,7 +120,7 @@ def test_a_grid_splits_only_between_its_values():
         "period": [None, 0.5],
         "loss": ["huber"],
     }
-    configs = [c.config for c in record(combine(grid, None), env_kwargs={"g": 9}).contenders()]
+    configs = [c.config for c in record(combine(grid, None), env_kwargs={"g": 9}).candidates()]
     assert len(configs) == 8
     assert (configs[-1].actor_hidden, configs[-1].env_kwargs) == ((4,), {"g": 9, "name": "c"})
 
@@ -200,6 +226,7 @@ def test_a_record_that_cannot_be_read_is_explained(tmp_path, text, message):
         ({"scheduler": "x"}, "newer td3.*'scheduler'"),
         ({"settings": {"env": "Pendulum-v1", "dropout": 0.1}}, "newer td3.*'dropout'"),
         ({"variants": [{"dropout": 0.1}]}, "newer td3.*'dropout'"),
+        ({"presets": {"td3": {"dropout": 0.1}}}, "newer td3.*'dropout'"),
         ({"outcomes": {"0-seed0": {"seconds": 3}}}, "newer td3.*'seconds'"),
     ],
 )
@@ -249,26 +276,26 @@ def test_the_interval_is_scipys():
 
 def test_stops_are_shares_of_the_learning_that_all_settings_do():
     variants = [{"warmup_steps": n} for n in (0, 10, 20, 200)]
-    assert [c.stops for c in record(variants, stop_early=True).contenders()] == [
+    assert [c.milestones for c in record(variants, stop_early=True).candidates()] == [
         [400, 600, 1000]
     ] * 4
-    assert record(variants[:1], stop_early=True).contenders()[0].stops == [1000]
+    assert record(variants[:1], stop_early=True).candidates()[0].milestones == [1000]
 
 
 def test_the_summary_is_misled_by_no_outlier_survivor_or_text(tmp_path):
     names = ["lucky", "=SUM(A1)$\\x$\x1b/../b", "diverges"]
     returns = [[1, 2, 3, 900], [-50, 4, 6, 7], [99, 99, 99, None]]
-    contenders = record([{"env_kwargs.name": name} for name in names], seeds=4).contenders()
+    candidates = record([{"env_kwargs.name": name} for name in names], seeds=4).candidates()
 
     def outcome(value):
         failed = Outcome(error="@boom\n")
         return failed if value is None else Outcome(returns={1000: value}, best_return=abs(value))
 
-    standings = [
-        Standing(contender, 1000, list(map(outcome, values)))
-        for contender, values in zip(contenders, returns, strict=True)
+    scores = [
+        Score(candidate, 1000, list(map(outcome, values)))
+        for candidate, values in zip(candidates, returns, strict=True)
     ]
-    found = summary.summarize(tmp_path, in_order(standings))
+    found = summary.summarize(tmp_path, in_order(scores))
     assert [(row["iqm"], row["note"]) for row in found.ranking] == [
         (5, ""),
         (2.5, ""),
@@ -286,12 +313,8 @@ def test_the_summary_is_misled_by_no_outlier_survivor_or_text(tmp_path):
 
 
 def test_an_attempt_that_was_given_up_cannot_overwrite_a_later_one(tmp_path):
-    depot = Depot(tmp_path)
-    old, new = (depot.lease("run")[0] for _ in range(2))
-    depot.write("run", new, "latest.safetensors", 0, b"ab")
-    depot.write("run", new, "latest.safetensors", 2, b"c")
-    assert not (tmp_path / "run").exists()
-    depot.commit("run", new)
-    with pytest.raises(PermissionError, match="later attempt"):
-        depot.write("run", old, "latest.safetensors", 0, b"old")
+    relay = Relay()
+    old, new = (relay.load(tmp_path / "run", [])[0] for _ in range(2))
+    for attempt, text in (new, b"abc"), (old, b"old"):
+        relay.store(tmp_path / "run", attempt, {"latest.safetensors": np.frombuffer(text, "u1")})
     assert (tmp_path / "run/latest.safetensors").read_bytes() == b"abc"

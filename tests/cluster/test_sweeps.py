@@ -2,12 +2,15 @@
 
 import ipaddress
 import json
+import os
+import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import ray
 from agents import SMALL, SMALL_FLAGS
 from clusters import PATIENCE, started, two_nodes
 from lab_envs import events
@@ -20,7 +23,10 @@ from td3_train._cluster import env_package
 from td3_train._cluster.session import connected
 from td3_train._evaluate.command import evaluate_and_report as evaluate
 from td3_train._evaluate.plot import curves
+from td3_train._run.checkpoint import read_header
+from td3_train._run.folder import LATEST
 from td3_train._run.metrics import read_metrics
+from td3_train._sweeps.trial import _train as train_trial
 
 
 def flags(lab, **env_kwargs):
@@ -42,7 +48,7 @@ def described(processes):
             yield process.as_dict(["name", "cmdline", "environ"])
 
 
-def assert_as_if_trained_alone(run, lab, seed, **env_kwargs):
+def assert_as_if_trained_alone(run, lab, seed, stopped_at=(), **env_kwargs):
     alone = lab.parent / f"alone-{run.name}"
     env_kwargs["log"] = str(lab.parent / "another log")
     train("arm.py:make", steps=300, seed=seed, out=alone, env_kwargs=env_kwargs, **SMALL)
@@ -51,7 +57,7 @@ def assert_as_if_trained_alone(run, lab, seed, **env_kwargs):
         n: a.tobytes() for n, a in theirs.items()
     }
     steps = [[row["step"] for row in read_metrics(folder)] for folder in (run, alone)]
-    assert steps[0] == steps[1]
+    assert steps[0] == sorted([*stopped_at, *steps[1]])
 
 
 def test_a_local_sweep_survives_an_interrupt_and_a_failure(lab, monkeypatch):
@@ -60,7 +66,7 @@ def test_a_local_sweep_survives_an_interrupt_and_a_failure(lab, monkeypatch):
     grid = ["--grid", "env_kwargs.wait_at=none,250", "--grid", "env_kwargs.pay=nothing,2"]
     command = ["sweep", "arm.py:make", *flags(lab), *grid, "--seeds", 1, "--out", "out"]
     with started(*command, log=errors) as process:
-        process.until(lambda: events(log, "wait") and finished(out))
+        process.until(lambda: events(log, "wait") and "[3/4]" in errors.read_text())
         family = [own := psutil.Process(process.pid), *own.children(recursive=True)]
         pids = {each.pid for each in family}
         sockets = [each for each in psutil.net_connections() if each.pid in pids]
@@ -71,12 +77,15 @@ def test_a_local_sweep_survives_an_interrupt_and_a_failure(lab, monkeypatch):
         (raylet,) = [each for each in seen if each["name"] == "raylet"]
         assert raylet["environ"]["RAY_USAGE_STATS_ENABLED"] == "0"
         assert not any("UsageStatsHead" in " ".join(each["cmdline"] or ()) for each in seen)
-        process.send_signal(signal.SIGTERM)
+        for each in family:  # as systemd and SLURM do
+            with suppress(psutil.NoSuchProcess):
+                each.terminate()
         assert process.wait(PATIENCE) == 143
     assert not psutil.wait_procs(family, PATIENCE)[1]
     assert "--resume" in errors.read_text()
     assert not any(noise in errors.read_text() for noise in ("Traceback", "SIGTERM", "\x1b"))
-    (done,) = finished(out)
+    (done,), (hung,) = finished(out), out.glob("3-*")
+    assert read_header(hung / LATEST)[0] == 249
     untouched = (out / done / "latest.safetensors").stat().st_mtime_ns
 
     (lab.parent / "go").touch()
@@ -87,7 +96,7 @@ def test_a_local_sweep_survives_an_interrupt_and_a_failure(lab, monkeypatch):
     assert [row["iqm"] for row in report["ranking"]] == [20, 20, None, None]
     assert "the motor is hot" in report["trials"][-1]["error"]
     assert {event["threads"] for event in events(log, "reset")} == {"1"}
-    assert_as_if_trained_alone(out / report["trials"][1]["run"], lab, 0, pay=2)
+    assert_as_if_trained_alone(out / done, lab, 0, pay=2)
     assert Policy(export(report["best_run"], lab / "policy.onnx")).contract.observation_size == 3
 
 
@@ -141,6 +150,87 @@ def test_early_stopping_and_lost_processes(lab, monkeypatch):
     assert train(out=out / found.trials[-1]["run"], resume=True).agent.steps == 250
     with pytest.raises(UsageError, match="is a sweep"):
         export(out, lab / "policy.onnx")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_each_trial_has_a_process_of_its_own(lab, monkeypatch, recwarn):
+    monkeypatch.chdir(lab)
+    log = lab.parent / "log"
+    runs = ["first", "exits in step", "exits in reset", "exits in make", "last"]
+    options = SMALL | {"env_kwargs": {"log": str(log)}, "steps": 60, "out": lab / "out"}
+    with connected(None):
+        in_turn = {"cpus": ray.cluster_resources()["CPU"], "seeds": 1}
+        found = sweep("arm.py:unruly", grid={"env_kwargs.run": runs}, **in_turn, **options)
+    trials = {trial["settings"]["env_kwargs.run"]: trial for trial in found.trials}
+    assert [trials[run]["return"] for run in runs] == [10, None, None, None, 10]
+    # An exit is an error that names its line, and is not tried again.
+    processes = {event["pid"]: event["run"] for event in events(log, "made")}
+    assert sorted(processes.values()) == sorted(runs)
+    assert all("beside.py, line" in trials[run]["error"] for run in runs[1:4])
+    assert read_header(found.path / trials["exits in step"]["run"] / LATEST)[0] == 15
+    told = {str(warning.message) for warning in recwarn if "valve" in str(warning.message)}
+    assert told == {f"{trials[run]['run']}: the valve sticks" for run in (*runs[:2], "last")}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_signals_to_the_process_group_save_the_step_that_was_reached(lab, monkeypatch):
+    monkeypatch.chdir(lab)
+    log, errors, run = lab.parent / "log", lab.parent / "errors", lab / "out" / "0-seed0"
+    command = ["sweep", "arm.py:slow", *flags(lab), "--seeds", 1, "--out", "out"]
+
+    def stop(process, number, steps):
+        process.until(lambda: len(events(log, "step")) > steps)
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, number)
+        assert process.wait(PATIENCE) == 128 + number
+        assert not psutil.wait_procs(family, PATIENCE)[1]
+        return read_header(run / LATEST)[0]
+
+    # As when an ssh connection drops: the terminal goes, and writes to it fail.
+    far_end, terminal = os.openpty()
+    with started(*command, log=errors, start_new_session=True, stderr=terminal) as process:
+        os.close(terminal)
+        process.until(lambda: events(log, "step"))
+        os.close(far_end)
+        saved = stop(process, signal.SIGHUP, 3)
+    assert saved == events(log, "step")[-1]["steps"]
+
+    nohup = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)}
+    with started(*command, "--resume", log=errors, start_new_session=True, **nohup) as process:
+        process.until(lambda: len(events(log, "step")) > 2 * saved)
+        os.killpg(process.pid, signal.SIGHUP)
+        saved_again = stop(process, signal.SIGINT, len(events(log, "step")) + 10)
+    assert saved_again > saved + 10
+    assert "Traceback" not in errors.read_text()
+
+    (lab.parent / "go").touch()
+    assert sweep(out="out", resume=True).trials[0]["return"] == 10
+    assert_as_if_trained_alone(run, lab, 0, stopped_at=[saved, saved_again])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_new_trial_of_a_sweep_of_format_1_has_the_settings_of_its_others(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "compatibility/version1/sweep", tmp_path / "old")
+    found = sweep(out=tmp_path / "old", resume=True, seeds=2)
+    old, new = (read_header(found.path / trial["run"] / LATEST)[1] for trial in found.trials)
+    assert new.model_dump() == old.model_dump() | {"seed": 1}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_trial_that_was_interrupted_at_a_milestone_is_evaluated_there(tmp_path):
+    def interrupt(progress):
+        if progress.step == 100:
+            signal.raise_signal(signal.SIGINT)
+
+    settings = SMALL | {"env": "Pendulum-v1", "steps": 250}
+    with pytest.raises(KeyboardInterrupt):
+        train(out=tmp_path / "broken", callback=interrupt, **settings)
+    whole, broken = (
+        train_trial(settings, 100, tmp_path / name, [], lambda: None)
+        for name in ("whole", "broken")
+    )
+    assert broken == whole
+    assert train(out=tmp_path / "broken", resume=True).agent.steps == 250
 
 
 def test_only_an_envs_sources_are_sent_and_only_so_much(lab):

@@ -131,8 +131,8 @@ def test_an_agent_in_mid_episode_goes_on_by_the_settings_that_it_had():
 
 
 def test_more_seeds_of_the_sweep_get_the_settings_that_it_began_with(stored):
-    (contender,) = Record.read(stored / "sweep").contenders()
-    assert (contender.config.observation_min_std, contender.config.actor_observations) == (
+    (candidate,) = Record.read(stored / "sweep").candidates()
+    assert (candidate.config.observation_min_std, candidate.config.actor_observations) == (
         0,
         ("*",),
     )
