@@ -26,6 +26,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_starts": 60,
         # On raw Pendulum observations, so small an actor got stuck on 2 of 10 seeds.
         "normalize_observations": True,
+        # Learning from so few steps, the critics' values ran away on 1 in 5 seeds without it.
+        "critic_layer_norm": True,
     },
     "compact": {
         "actor_hidden": (256, 128),

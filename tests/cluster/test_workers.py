@@ -41,7 +41,7 @@ def test_a_worker_acts_as_the_agent_would(run, activation):
     )
     state_of(agent).learner.optimistic_actor.layers[-1][1].data.add_(0.5)
     state = state_of(agent)
-    state.experience.scaling.restore(state_of(run.agent).trained().arrays)
+    state.experience.scaling.restore(state_of(run.agent).trained().scaling.arrays())
     actors = [state.trained(which).actor for which in ("main", "optimistic")]
     batches = Worker(agent.config, state.interface, Here(), 0).collect(actors, 0).batches(0, 999)
     assert len(batches) == 210

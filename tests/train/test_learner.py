@@ -33,7 +33,7 @@ VARIANTS = {
     "huber": {"huber": True},
     "tiny": {
         **{"widths": (64,), "critic_widths": (64, 64), "lr": 1e-3, "gamma": 0.98, "tau": 0.02},
-        **{"delay": 10, "targets_always": True},
+        **{"delay": 10, "targets_always": True, "layer_norm": True},
     },
     "compact": {"widths": (256, 128), "critic_widths": (256, 128), "lr": 1e-3},
     "ddpg": {"critics": 1, "noise": 0, "delay": 1},
