@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from td3_serve._observation import Doubles
-from td3_train._arrays import HOST, is_tensor
+from td3_train._arrays import HOST, device_of, is_tensor
 
 # Looks before the first verdict. After them, ever more observations pass between two.
 _LOOKS = 100
@@ -36,12 +36,16 @@ class PrecisionWatch:
         for name, values in terms.items():
             is_plain = isinstance(values, np.ndarray | list | float | int | np.number)
             if name in self._places and (is_plain or is_tensor(values)):
-                self._widen(self._places[name], HOST.put(values) if is_tensor(values) else values)
+                self._widen(self._places[name], values)
         if self._looks >= _LOOKS:
             self._judge()
 
     def _widen(self, place: slice, values: Any) -> None:
-        rows: Doubles = np.asarray(values, float).reshape(-1, place.stop - place.start)
+        size = place.stop - place.start
+        if is_tensor(values):  # only its ends leave a GPU
+            wide = values.reshape(-1, size).double()
+            values = HOST.put(device_of(wide).xp.stack(wide.aminmax(dim=0)))
+        rows: Doubles = np.asarray(values, float).reshape(-1, size)
         self._low[place] = np.fmin(self._low[place], rows.min(0))
         self._high[place] = np.fmax(self._high[place], rows.max(0))
 

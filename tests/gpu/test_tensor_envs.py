@@ -84,8 +84,9 @@ def test_no_row_comes_to_the_host_but_for_a_rare_sample(device, tmp_path, monkey
     env = Many(arrays(count=5), device)
     options = STILL | MEMORY | {"learning_starts": 20, "device": "cuda"}
     assert train(env, out=tmp_path, callback=watch, **options).agent.updates == 42
-    # The reward and two flags of five envs, six statistics of three elements, and their extremes.
-    samples = [shape for shape in shapes if shape not in {(3, 5), (6, 3), (4, 3)}]
+    # The reward and two flags of five envs, six statistics of three elements, and their extremes:
+    # in float32, and at first also of each term as the env gives it.
+    samples = [shape for shape in shapes if shape not in {(3, 5), (6, 3), (4, 3), (2, 1), (2, 2)}]
     assert {width for _, width in samples} == {26}  # the buffer's
     assert len(samples) <= 3 < shapes.count((6, 3))
 
