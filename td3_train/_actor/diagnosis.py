@@ -7,7 +7,8 @@ import numpy as np
 from td3_serve._errors import listing
 from td3_train._actor.trained import TrainedActor
 from td3_train._data.findings import outliers
-from td3_train._data.scaling import Scaling, are_well_scaled, poorly_scaled
+from td3_train._data.scales import are_well_scaled, poorly_scaled
+from td3_train._data.scaling import Scaling
 
 # In the learner's units, where an action spans -1 to 1.
 _LEAST_CHANGE, _AT_A_BOUND = 1e-3, 0.95
@@ -47,7 +48,7 @@ def _unscaled(trained: TrainedActor, scaling: Scaling) -> list[str]:
     is_poor = scaling.is_poor
     if not scaling.due_at[0]:  # it has had no review
         width = statistics.high.astype(float) - statistics.low
-        is_poor = poorly_scaled(statistics.mean, statistics.deviation, width, width > 0)
+        is_poor = poorly_scaled(statistics.mean, statistics.deviation, width, np.sign(width))
     names = trained.interface.stored_observations.labels
     return [names[i] for i in np.flatnonzero(is_poor & ~scaling.scaled)]
 

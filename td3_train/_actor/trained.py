@@ -61,7 +61,7 @@ class TrainedActor:
     steps: int
     updates: int
     which: str = "main"
-    # The steps after which training restarts an episode, or 0.
+    # The steps after which an evaluation's episode ends, or 0.
     time_limit: int = 0
 
     def __post_init__(self) -> None:

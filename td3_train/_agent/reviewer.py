@@ -21,7 +21,7 @@ class Reviewer:
         # What to say if no observation is scaled.
         self.otherwise: list[str] = []
         self._said: tuple[bytes, float] | None = None
-        self._named: set[tuple[int, int]] = set()
+        self._named: set[tuple[int, int, str]] = set()
 
     def review_if_due(self, step: int, is_learning: bool, rows: Floats | None = None) -> None:
         """On these rows like the buffer's, or else on some of its own."""
@@ -49,9 +49,8 @@ class Reviewer:
         for step, element, text in findings.outliers(self._scaling, self._names):
             if step and step > until:
                 self._scaling.review_soon(_PATIENCE)
-            elif (step, element) not in self._named:
-                self._named.add((step, element))
-                warnings.warn(
-                    f"{text}. Training goes on with it clipped. Look for its cause in the env",
-                    stacklevel=2,
-                )
+            elif (
+                key := (step, element, findings.treatment(self._scaling, element))
+            ) not in self._named:
+                self._named.add(key)
+                warnings.warn(f"{text}. {key[2]}. Look for its cause in the env", stacklevel=2)

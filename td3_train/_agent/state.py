@@ -57,7 +57,7 @@ class AgentState:
         self.notice = notice if lacks else None
         self.reviewer = Reviewer(experience, self.learner, interface.stored_observations.labels)
         self.steps = self.logged = 0
-        # The steps after which training restarts an episode, or 0.
+        # The steps after which an evaluation's episode ends, or 0.
         self.time_limit = 0 if config.max_episode_steps == "auto" else config.max_episode_steps
         self._actor_names = list(ACTORS)[: 1 + config.optimistic_actor]
         self.datasets: list[dict[str, Any]] = []

@@ -26,7 +26,7 @@ from td3_train._collect.collector import derived_seed
 from td3_train._collect.worker import Chunk, Worker
 from td3_train._envs.batch import Steps
 from td3_train._errors import TrainingError
-from td3_train._evaluate.episodes import Episodes, Evaluation
+from td3_train._evaluate.episodes import Episodes, Evaluation, Plan
 from td3_train._run.checkpoint import Arrays, Checkpoint
 
 # A worker steps only on request. With two open, it goes on while its answer waits to be read.
@@ -97,9 +97,11 @@ class WorkerPool:
         self._expected -= self._per_request
         return chunk.batches(member.number * self._envs, most)
 
-    def evaluate(self, actor: Actor, seed: int, on_step: Callable[[], None]) -> Evaluation:
+    def evaluate(
+        self, actor: Actor, seed: int, plan: Plan, on_step: Callable[[], None]
+    ) -> Evaluation:
         """The episodes are shared among the workers as each becomes idle."""
-        episodes, max_steps = self._agent.config.eval_episodes, self._agent.config.eval_max_steps
+        episodes, max_steps, time_limit = plan
         sent = ray.put(actor)
         self._start()
         unassigned = deque(range(0, episodes, self._envs))
@@ -112,7 +114,7 @@ class WorkerPool:
             on_step()
             while idle and unassigned:
                 member, start = idle.pop(), unassigned.popleft()
-                share = min(self._envs, episodes - start), seed + start, max_steps, self.time_limit
+                share = min(self._envs, episodes - start), seed + start, max_steps, time_limit
                 awaited[member.worker.evaluate.remote(sent, *share)] = member, start
             for answer in ray.wait(list(awaited), timeout=_PATIENCE_SECONDS)[0]:
                 member, first = awaited.pop(answer)

@@ -22,7 +22,6 @@ from td3_train._run.checkpoint import Arrays, Checkpoint, within
 # A checkpoint holds the buffer in pieces of this many bytes, and reads one at a time.
 _PIECE_BYTES = 16 << 20
 _EPISODES_AT_ONCE = 4096
-_SAMPLE_ROWS = 2048
 
 
 def _pieces(rows: Floats) -> Arrays:
@@ -86,7 +85,7 @@ class Experience:
             self._normalizers_at, by_element = count, scaling.normalizer()
             whole = by_element and by_element.picked(self._elements)
             inputs = whole and whole.picked(self.buffer.columns["obs"])
-            if scaling.reward_divisor != 1 or scaling.has_outlier[-1]:
+            if scaling.reward_divisor != 1 or scaling.clips_rewards:
                 whole = self._with_rewards(whole or Normalizer.identity(len(self._elements)))
             self._normalizers = whole, inputs
         return self._normalizers
@@ -94,7 +93,7 @@ class Experience:
     def _with_rewards(self, normalizer: Normalizer) -> Normalizer:
         scaling, column = self.scaling, self.buffer.columns["return"]
         normalizer.divisor[column] = scaling.reward_divisor
-        if scaling.has_outlier[-1]:
+        if scaling.clips_rewards:
             normalizer.limit[column] = scaling.peak_reward / scaling.reward_divisor
         return normalizer
 
@@ -109,12 +108,16 @@ class Experience:
 
     def review(self, has_learnt: bool, rows: Floats | None = None) -> None:
         """Of the scaling: on these rows of single steps, or else on some of the buffer's."""
-        config, at = self._config, self.buffer.columns
+        config, at, end = self._config, self.buffer.columns, self.inputs.frames * self._actors
         steps = 1 if rows is not None else (config.gamma ** np.arange(config.n_step)).sum()
-        sample: Doubles = (self.sample(_SAMPLE_ROWS) if rows is None else rows).astype(float)
-        end = self.inputs.frames * self._actors
-        newest = sample[:, end - self._actors : end], sample[:, at.get("critic_obs", slice(0))]
-        self.scaling.review(np.hstack(newest), sample[:, at["return"].start] / steps, has_learnt)
+        newest_frame = slice(end - self._actors, end)
+
+        def draw(most: int) -> Doubles:
+            some = (self.sample(most) if rows is None else rows).astype(float)
+            theirs, rewards = some[:, at.get("critic_obs", slice(0))], some[:, at["return"]] / steps
+            return np.hstack([some[:, newest_frame], theirs, rewards])
+
+        self.scaling.review(draw, has_learnt)
         self._normalizers_at = None
 
     def to_unit(self, actions: Rows) -> Rows:

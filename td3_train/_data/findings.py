@@ -35,6 +35,15 @@ def outliers(scaling: Scaling, names: Sequence[str]) -> list[Outlier]:
     return found
 
 
+def treatment(scaling: Scaling, element: int) -> str:
+    """What training does with this element's outliers."""
+    if scaling.is_clipped[element]:
+        return "Training goes on with it clipped"
+    if element == len(scaling.mean) and scaling.recurs:
+        return "It comes again and again, so it is taken as meant, and may drown the other rewards"
+    return "Since the settings fix its scale, it is learnt as it is, and may spoil the run"
+
+
 def choice(scaling: Scaling, names: Sequence[str]) -> list[str]:
     """The lines to show. There are none for what stays raw."""
     lines, scaled = [], np.flatnonzero(scaling.scaled)

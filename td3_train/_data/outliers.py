@@ -1,7 +1,5 @@
 """Tells the values that an element usually has from those that lie far from all others."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from td3_serve._observation import Doubles
@@ -9,15 +7,8 @@ from td3_train._arrays import Indices
 
 # With fewer values, the next may well be much larger, and only a gross one counts.
 _ENOUGH, _GROSS = 100, 1e9
-
-
-class Fences(NamedTuple):
-    """For each column of a sample. Beyond `low` and `high`, a value is an outlier."""
-
-    low: Doubles
-    high: Doubles
-    # The rows that are away from the centre.
-    varied: Indices
+# Up to this share of the values may be a sensor's error code, or be this many times too far.
+_MOST_SHARE, _WIDE = 0.05, 1e4
 
 
 def median(sample: Doubles) -> Doubles:
@@ -27,15 +18,30 @@ def median(sample: Doubles) -> Doubles:
     return np.asarray(np.where(abs(lower) < abs(upper), lower, upper))
 
 
-def fences(sample: Doubles, centre: Doubles, factor: float, repeats: int) -> Fences:
-    """`factor` spreads from the centre. One step shows in up to `repeats` rows.
+def fences(
+    sample: Doubles, centre: Doubles, usual: Doubles, factor: float, repeats: int
+) -> tuple[Doubles, Indices]:
+    """For each column: low and high, beyond which a value is an outlier; and how many rows vary.
 
-    Rows at the centre do not count, so that a contact or a sparse reward is compared with its like.
+    Outliers lie behind a gap of `factor` in the distances from the centre. `usual` are two values
+    that are known to be none, and one step shows in up to `repeats` rows. Rows at the centre do not
+    count, so that a contact or a sparse reward is compared with its like.
     """
-    distances = np.sort(np.vstack([0 * centre, abs(sample - centre)]), axis=0)
-    varied = np.count_nonzero(distances, axis=0)
-    left_out = np.minimum(2 + repeats + varied // 500, np.maximum(varied // 2, repeats))
-    spread = distances[np.maximum(len(sample) - left_out, 0), np.arange(sample.shape[1])]
-    size = np.maximum(spread, abs(centre))
-    reach = np.where(varied >= _ENOUGH, factor * spread, _GROSS * np.where(size, size, 1))
-    return Fences(centre - reach, centre + reach, varied)
+    distances = np.sort(np.vstack([0 * centre, abs(sample - centre)]), axis=0)[::-1]
+    varied, known = np.count_nonzero(distances, axis=0), abs(usual - centre).max(0)
+    # At each rank from the top: the values down to there would be the outliers.
+    top = min(round(_MOST_SHARE * len(sample)) + 3 + repeats, len(sample))
+    count, above = np.arange(1, top + 1)[:, None], distances[:top]
+    below = np.maximum(distances[1 : top + 1], known)
+    is_few = count <= np.minimum(2 + repeats + varied // 500, np.maximum(varied // 2, repeats))
+    is_odd = (above == distances[0]) | (above > _WIDE * below)
+    may_be_outliers = is_few | (is_odd & (count <= _MOST_SHARE * varied))
+
+    def reach(spread: Doubles) -> Doubles:
+        size = np.maximum(spread, abs(centre))
+        return np.where(varied >= _ENOUGH, factor * spread, _GROSS * np.where(size, size, 1))
+
+    is_gap = may_be_outliers & (above > reach(below))
+    furthest = np.maximum(distances[0], known)
+    width = reach(np.where(is_gap, below, furthest).min(0))
+    return np.array([centre - width, centre + width]), varied

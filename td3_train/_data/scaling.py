@@ -3,7 +3,7 @@
 docs/plants.md gives the rules. The buffer holds raw values, so a choice can change at any time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,39 +11,30 @@ from numpy.typing import NDArray
 
 from td3_serve._observation import Doubles
 from td3_train._actor.normalizer import Normalizer
-from td3_train._arrays import Flags
+from td3_train._arrays import Flags, Indices
 from td3_train._config.schema import Config
 from td3_train._data.outliers import fences, median
+from td3_train._data.scales import are_well_scaled, poorly_scaled
 from td3_train._data.statistics import IGNORED, RunningStatistics
 
 # Nothing is scaled on fewer transitions than the first. From the second on, they show the task.
 _FEWEST, _TELLING = 50, 1000
 # How much further from well scaled a value must be, where the evidence is thin or a change is dear.
 _OBSERVATION_SLACK, _REWARD_SLACK = 10, 4
-# In spreads. A goal's reward is often a thousand times a step's cost.
-_OBSERVATION_FENCE, _REWARD_FENCE = 20, 1e4
+# The gaps before an outlier. A goal's reward is often a thousand times a step's cost.
+_OBSERVATION_GAP, _PENALTY_GAP, _BONUS_GAP = 20, 1e3, 1e4
+# An outlier that is so many times too large is clipped, whatever the settings are.
+_DIVERGES = 1e8
 # Rows of a sample in which an element must have moved, before it can be called small.
 _MOVES = 30
+_SAMPLE_ROWS, _MOST_NUMBERS = 2048, 4_000_000
 _ARRAYS = (
-    *("scaled", "is_poor", "mean", "divisor", "fences", "has_outlier", "usual", "rewards"),
-    *("due_at", "is_decided"),
+    *("scaled", "is_poor", "is_settled", "mean", "divisor", "fences", "has_outlier", "usual"),
+    *("ordinary", "rewards", "due_at"),
 )
 
-
-def poorly_scaled(
-    mean: Doubles, deviation: Doubles, width: Doubles, moves: Flags, slack: float = 1
-) -> Flags:
-    """The limits are such that gymnasium's MuJoCo runners, on which TD3 was tuned, pass."""
-    is_far = abs(mean) > slack * np.maximum(2, 1.5 * deviation)
-    is_small = width < 0.2 / slack
-    if moves.any() and np.median(deviation[moves]) < 0.2 / slack:
-        is_small |= deviation < 0.2 / slack
-    return is_far | (deviation > 12 * slack) | (moves & is_small)
-
-
-def are_well_scaled(typical: float, peak: float, slack: float = 1) -> bool:
-    """Of rewards. Sparse ones are small on average, whatever their size."""
-    return typical <= 10 * slack and (typical >= 0.1 / slack or peak >= 0.9 / slack or not peak)
+# Gives up to so many rows of observations, each with its reward in a last column.
+Draw = Callable[[int], Doubles]
 
 
 class Scaling:
@@ -55,15 +46,19 @@ class Scaling:
         # By element: whether it is standardised, whether it needs that, and with what it would be.
         self.scaled = np.full(size, config.normalize_observations is True)
         self.is_poor = np.zeros(size, bool)
+        # Whether it was moving when the task as a whole was judged.
+        self.is_settled = np.zeros(size, bool)
         self.mean, self.divisor = np.zeros(size), np.ones(size)
         # By element, and last for the reward. `usual` is the range without the outliers.
         self.fences = np.outer([-np.inf, np.inf], np.ones(size + 1))
         self.has_outlier = np.zeros(size + 1, bool)
         self.usual = np.zeros((2, size + 1))
+        # The same, once there was enough to tell. It stays so when its rows have left the buffer.
+        self.ordinary = np.full((2, size + 1), np.nan)
         # What rewards are divided by, and their typical size.
         self.rewards = np.array([1.0, 0.0])
-        # The statistics' count at the next review; and whether the task as a whole is judged.
-        self.due_at, self.is_decided = np.zeros(1, np.intp), np.zeros(1, bool)
+        # The statistics' count at the next review.
+        self.due_at = np.zeros(1, np.intp)
         self._refresh()
 
     def arrays(self) -> dict[str, NDArray[Any]]:
@@ -82,6 +77,7 @@ class Scaling:
     def _refresh(self) -> None:
         """What is read on every step, as plain numbers."""
         self.reward_divisor = float(self.rewards[0])
+        self._clipped, self.clips_rewards = self.is_clipped[:-1], bool(self.is_clipped[-1])
         sizes = abs(self.usual).max(0)
         # A value beyond these calls for a review, since no update may draw an unknown outlier.
         self.observation_alarm = min(10 * float(sizes[:-1].max()), 1e37)
@@ -98,25 +94,25 @@ class Scaling:
     def review_soon(self, within: int = 0) -> None:
         self.due_at[0] = min(self.due_at.item(), self.statistics.total + within)
 
-    def review(self, observations: Doubles, rewards: Doubles, has_learnt: bool) -> None:
-        """On a sample of the buffer. Until the networks have learnt, any choice can be undone."""
-        statistics, repeats = self.statistics, self._config.n_step
+    def review(self, draw: Draw, has_learnt: bool) -> None:
+        """Until the networks have learnt, any choice can be undone."""
+        statistics = self.statistics
         statistics.flush()
         self.due_at[0] = statistics.total + max(statistics.total // 16, 32)
-        found = (
-            fences(observations, median(observations), _OBSERVATION_FENCE, repeats),
-            fences(rewards[:, None], np.zeros(1), _REWARD_FENCE, repeats),
-        )
-        *self.fences[:], varied = map(np.concatenate, zip(*found, strict=True))
-        extremes, sample = statistics.extremes, np.column_stack([observations, rewards])
-        is_beyond = (extremes < self.fences[0]) | (extremes > self.fences[1])
+        extremes, is_late = statistics.extremes, has_learnt and not np.isnan(self.ordinary[0, 0])
+        is_beyond, varied = self._find_outliers(sample := draw(_SAMPLE_ROWS))
+        if len(sample) == _SAMPLE_ROWS and (is_beyond.any(0) & ~self.has_outlier).any():
+            # The rest of the buffer may fill the gap.
+            sample = draw(max(_MOST_NUMBERS // len(extremes[0]), _SAMPLE_ROWS))
+            is_beyond, varied = self._find_outliers(sample)
         self.has_outlier[:], self.usual[:] = is_beyond.any(0), extremes
 
-        mean, deviation = statistics.mean.copy(), statistics.deviation
+        mean, deviation, rewards = statistics.mean.copy(), statistics.deviation, sample[:, -1]
         for i in np.flatnonzero(self.has_outlier):  # an outlier has spoilt its running statistics
             column = sample[:, i]
             column = column[(column >= self.fences[0, i]) & (column <= self.fences[1, i])]
-            ends = [column.min(), column.max()] if len(column) else 0
+            known = np.append(column, self.ordinary[:, i])
+            ends = [np.nanmin(known), np.nanmax(known)] if len(column) else 0
             self.usual[:, i] = np.where(is_beyond[:, i], ends, extremes[:, i])
             if i < len(mean):
                 mean[i], deviation[i] = column.mean(), column.std()
@@ -126,27 +122,48 @@ class Scaling:
         divisor = statistics.divisor(mean, deviation, *self.usual[:, :-1])
         self.divisor[:] = np.where(divisor, divisor, IGNORED)
         if self.has_chosen:
-            self._choose_elements(deviation, varied[:-1] >= _MOVES, has_learnt)
+            moving = np.where(varied[:-1] >= _MOVES, varied[:-1] / len(sample), 0)
+            self._choose_elements(deviation, moving * ~statistics.is_constant, has_learnt, is_late)
             self._choose_reward_divisor(rewards, has_learnt)
+        if statistics.total >= _TELLING:
+            self.ordinary[:] = self.usual
         self._refresh()
 
-    def _choose_elements(self, deviation: Doubles, moves: Flags, has_learnt: bool) -> None:
+    def _find_outliers(self, sample: Doubles) -> tuple[Flags, Indices]:
+        """Whether each of the extremes is one, and in how many rows each element varies."""
+        centre, repeats = np.append(median(sample[:, :-1]), 0), self._config.n_step
+        known = np.where(np.isnan(self.ordinary), centre, self.ordinary)
+        parts = [
+            fences(sample[:, columns], centre[columns], known[:, columns], gap, repeats)
+            for columns, gap in ((slice(-1), _OBSERVATION_GAP), (slice(-1, None), _PENALTY_GAP))
+        ]
+        self.fences[:], varied = (np.hstack(each) for each in zip(*parts, strict=True))
+        self.fences[1, -1] *= _BONUS_GAP / _PENALTY_GAP
+        extremes = self.statistics.extremes
+        return (extremes < self.fences[0]) | (extremes > self.fences[1]), varied
+
+    def _choose_elements(
+        self, deviation: Doubles, moving: Doubles, has_learnt: bool, is_late: bool
+    ) -> None:
         """One poor element shows that nobody has scaled the task, so at first it stands for all."""
         low, high = self.usual[:, :-1]
-        is_telling = self.statistics.total >= _TELLING and not (self.is_decided[0] and has_learnt)
-        moves &= ~self.statistics.is_constant
-        slack = 1 if is_telling else _OBSERVATION_SLACK
-        is_poor = poorly_scaled(self.mean, deviation, high - low, moves, slack)
+        is_lenient = self.is_settled if is_late else self.statistics.total < _TELLING
+        slack = np.where(is_lenient, _OBSERVATION_SLACK, 1.0)
+        is_poor = poorly_scaled(self.mean, deviation, high - low, moving, slack)
         self.is_poor[:] = is_poor | (self.is_poor & has_learnt)
         if self._config.normalize_observations is None:
-            is_late = self.is_decided[0] and has_learnt
             self.scaled[:] = (self.scaled & has_learnt) | (is_poor if is_late else is_poor.any())
-        self.is_decided |= is_telling
+        if not is_late:
+            self.is_settled[:] = moving > 0
 
     def _choose_reward_divisor(self, rewards: Doubles, has_learnt: bool) -> None:
+        """A few spikes do not count, unless they are all that there is."""
+        squares = np.sort(np.square(rewards))[: max(len(rewards) - 3 * self._config.n_step, 1)]
         usual_peak = abs(self.usual[:, -1]).max()
-        typical = max(np.sqrt(np.square(rewards).sum() / max(len(rewards), 1)), usual_peak / 100)
-        self.rewards[1] = typical
+        fourth = self.statistics.peaks[0]
+        recurring = fourth if self.recurs else min(fourth, usual_peak)
+        typical = max(np.sqrt(squares.sum() / max(len(squares), 1)), recurring / 100)
+        self.rewards[1] = typical = typical or usual_peak / 100
         if self._config.reward_scale is not None:
             return
         divisor, slack = (self.rewards[0], _REWARD_SLACK) if has_learnt else (1, 1)
@@ -156,33 +173,38 @@ class Scaling:
         self.rewards[0] = divisor if is_good or not typical else typical
 
     @property
-    def peak_reward(self) -> float:
-        """The largest in size, as it is learnt.
+    def is_clipped(self) -> Flags:
+        """By element, and last for the reward: whether its outliers are kept from the networks."""
+        config, usual = self._config, abs(self.usual).max(0)
+        is_fixed = config.normalize_observations is False or config.observation_min_std == 0
+        is_meant = config.reward_scale is not None or self.recurs
+        are_kept = np.append([is_fixed] * len(self.mean), is_meant)
+        is_gross = abs(self.statistics.extremes).max(0) > _DIVERGES * usual
+        return self.has_outlier & (~are_kept | is_gross)  # type: ignore[no-any-return]
 
-        A glitch is clipped so that it does no harm. What comes again may be a goal or a crash.
-        """
+    @property
+    def recurs(self) -> bool:
+        """Whether the reward's outlier has come so often that it may be a goal or a crash."""
+        usual = abs(self.usual[:, -1]).max()
+        return bool(usual < self.statistics.peaks[0] <= _DIVERGES * usual)
+
+    @property
+    def peak_reward(self) -> float:
+        """The largest in size, as it is learnt. A glitch is clipped so that it does no harm."""
         peaks, usual = self.statistics.peaks, abs(self.usual[:, -1]).max()
-        if not self.has_outlier[-1]:
-            return float(usual)
-        most = _REWARD_FENCE * (usual or 1)
-        return float(min(10 * max(peaks[0], usual) or most, most))
+        if not self.is_clipped[-1]:
+            return float(peaks[-1] if self.has_outlier[-1] else usual)
+        return float(10 * (peaks[0] if self.recurs else usual) or _BONUS_GAP)
 
     def normalizer(self) -> Normalizer | None:
         """Of the observations. In float32, so that training and the exported graph use the same."""
-        statistics, has_outlier = self.statistics, self.has_outlier[:-1]
-        is_running, mean, divisor = (
-            self._config.normalize_observations is True,
-            self.mean,
-            self.divisor,
-        )
-        if is_running and not np.count_nonzero(has_outlier):
-            mean = statistics.mean
-            divisor = statistics.divisor(
-                mean, statistics.deviation, statistics.low, statistics.high
-            )
+        statistics, is_clipped = self.statistics, self._clipped
+        if self._config.normalize_observations is True and not np.count_nonzero(is_clipped):
+            mean, ends = statistics.mean, (statistics.low, statistics.high)
+            divisor = statistics.divisor(mean, statistics.deviation, *ends)
             return Normalizer(mean.astype(np.float32), divisor.astype(np.float32), self._limit)
-        if not (self.scaled | has_outlier).any():
+        if not (self.scaled | is_clipped).any():
             return None
-        held = np.where(has_outlier, 2 * abs(self.usual[:, :-1]).max(0).clip(1), np.inf)
-        choices = (mean, 0), (divisor, 1), (self._limit, held)
+        held = np.where(is_clipped, 2 * abs(self.usual[:, :-1]).max(0).clip(1), np.inf)
+        choices = (self.mean, 0), (self.divisor, 1), (self._limit, held)
         return Normalizer(*(np.where(self.scaled, a, b).astype(np.float32) for a, b in choices))

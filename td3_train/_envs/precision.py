@@ -9,7 +9,7 @@ import numpy as np
 from td3_serve._observation import Doubles
 from td3_train._arrays import HOST, device_of, is_tensor
 
-# Looks before the first verdict. After them, ever more observations pass between two.
+# Looks before the first verdict. Then ever more observations pass between two: 30 take 10,000.
 _LOOKS = 100
 # A range of fewer steps of float32 is too coarse to control by.
 _FEWEST_LEVELS = 32
@@ -25,6 +25,8 @@ class PrecisionWatch:
         self._places, self._names = places, names
         self._low, self._high = np.full(len(names), np.inf), np.full(len(names), -np.inf)
         self._is_named = np.zeros(len(names), bool)
+        # Of the first env: its last value, and how far it has gone, back and forth.
+        self._last, self._travel = np.full(len(names), np.nan), np.zeros(len(names))
         self._looks = 0
         # Observations until the next look.
         self.wait = 0
@@ -40,12 +42,15 @@ class PrecisionWatch:
         if self._looks >= _LOOKS:
             self._judge()
 
+    @np.errstate(all="ignore")
     def _widen(self, place: slice, values: Any) -> None:
         size = place.stop - place.start
         if is_tensor(values):  # only its ends leave a GPU
             wide = values.reshape(-1, size).double()
             values = HOST.put(device_of(wide).xp.stack(wide.aminmax(dim=0)))
         rows: Doubles = np.asarray(values, float).reshape(-1, size)
+        self._travel[place] += np.nan_to_num(abs(rows[0] - self._last[place]))
+        self._last[place] = rows[0]
         self._low[place] = np.fmin(self._low[place], rows.min(0))
         self._high[place] = np.fmax(self._high[place], rows.max(0))
 
@@ -54,6 +59,8 @@ class PrecisionWatch:
         width, size = self._high - self._low, abs(self._high)
         step = np.spacing(size.astype(np.float32))
         is_lost = (width > _NOISE * size) & (width < _FEWEST_LEVELS * step) & (size > 1e-30)
+        # One that only drifts may be on its way to a wide range.
+        is_lost &= (self._travel > 2 * width) | (self._looks > _LOOKS + 30)
         found = np.flatnonzero(is_lost & ~self._is_named)
         self._is_named |= is_lost
         if len(found):

@@ -14,6 +14,9 @@ from td3_train._envs.info import InfoMeans
 from td3_train._envs.spaces import first_non_finite
 from td3_train._errors import DivergenceError, TrainingError
 
+# The arguments of `Episodes`.
+Plan = tuple[int, int, int]
+
 
 class Controller(Protocol):
     """A policy in a batch of envs: their observations in, actions in the env's units out."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,7 +19,7 @@ from td3_train._collect.collector import Collector
 from td3_train._envs.batch import EnvBatch, Steps
 from td3_train._envs.vector import VectorEnvs
 from td3_train._errors import DivergenceError
-from td3_train._evaluate.episodes import Episodes, Evaluation, cap_notice
+from td3_train._evaluate.episodes import Episodes, Evaluation, Plan, cap_notice
 from td3_train._learn.losses import Losses
 from td3_train._numbers import rounded
 from td3_train._reporter import Reporter
@@ -28,7 +28,7 @@ from td3_train._run.best import Best
 from td3_train._run.checkpoint import Checkpoint, write_checkpoint
 from td3_train._run.live_folder import LiveFolder
 from td3_train._run.metrics import Metrics
-from td3_train._run.time_limit import EndlessWatch, automatic_limit
+from td3_train._run.time_limit import Found, TimeLimits, Trial
 from td3_train._run.totals import EpisodeTotals
 from td3_train._run.watchdog import Watchdog
 
@@ -68,6 +68,7 @@ class Loop:
         source: "Collector | WorkerPool",
         judges: EnvBatch | None,
         best: Best,
+        limits: TimeLimits,
         folder: LiveFolder,
         reporter: Reporter,
         watchdog: Watchdog,
@@ -77,7 +78,7 @@ class Loop:
         self._folder, self._reporter, self._watchdog = folder, reporter, watchdog
         state.slots(range(source.count))
         self._totals = EpisodeTotals(source.count)
-        self._evaluate_on: Callable[[Actor, int, Callable[[], None]], Evaluation]
+        self._evaluate_on: Callable[[Actor, int, Plan, Callable[[], None]], Evaluation]
         if isinstance(source, Collector):
             self._host = None if judges else source
             self._evaluate_on = partial(self._run_episodes_on, judges or source.envs)
@@ -93,48 +94,50 @@ class Loop:
         self._evaluated_at = self._newest_actor = 0
         self._saved_at = state.steps
         self._guests_actor: TrainedActor | None = None
-        self._endless: EndlessWatch | None = None
-        self._judges = judges
-        self._use_time_limit()
+        self._limits = limits
+        self._use_time_limits()
         self._unreported: Evaluation | None = None
         self._warned_of_cap = False
 
-    def watch_for_an_endless_env(self) -> None:
-        def trial(steps: int) -> Evaluation:
-            assert self._judges
-            actor, episode = self._state.trained().actor, Episodes(1, steps)
-            given = self._judges, ActorController(actor, self._judges.count), _EVALUATION_SEEDS
-            return self._call(
-                "evaluation", episode.run, *given, self._watchdog.raise_if_interrupted
-            ).result()
+    def _trial(self, steps: int) -> Evaluation:
+        given = self._state.trained().actor, _EVALUATION_SEEDS, (1, steps, 0)
+        return self._call(
+            "evaluation", self._evaluate_on, *given, self._watchdog.raise_if_interrupted
+        )
 
-        self._endless = EndlessWatch(self._config, trial if self._judges else None)
-
-    def _use_time_limit(self) -> None:
-        self._source.time_limit = self._state.time_limit
+    def _use_time_limits(self) -> None:
+        self._source.time_limit = self._limits.found.restart
+        self._state.time_limit = self._limits.found.evaluation
         self.best.limit_to(self._state.time_limit)
 
-    def _limit_if_endless(self, is_urgent: bool = False) -> None:
-        state, watch = self._state, self._endless
-        if not (watch and watch.is_endless(state.steps, self._totals.longest, is_urgent)):
-            return
-        self._endless, state.time_limit = None, automatic_limit(self._config)
-        self._reporter.say(
-            f"The env does not end its episodes, so it is restarted every {state.time_limit} "
-            "steps. To choose another length, or 0 for none, set max_episode_steps"
-        )
-        self._source.stop()
-        self._end_episodes(state.all_slots())
-        self._use_time_limit()
-        self._call("evaluation", self.best.restore, self._run_episodes)
+    def _restart_if_endless(self) -> None:
+        state, trial = self._state, None if self._host else self._trial
+        self._limits.review_training(state.steps, self._totals.longest, trial)
+        if steps := self._limits.found.restart:
+            self._reporter.say(
+                f"The env does not end its episodes, so it is restarted every {steps} steps. To "
+                "choose another length, or 0 for none, set max_episode_steps"
+            )
+            self._source.stop()
+            self._end_episodes(state.all_slots())
+            self._source.time_limit = steps
+            if self._host:  # its envs are free now, and an evaluation may soon run among them
+                self._review_evaluation(None)
+
+    def _review_evaluation(self, trial: Trial | None) -> None:
+        self._limits.review_evaluation(self._totals.longest, trial)
+        if self._limits.found.evaluation != self._state.time_limit:
+            self._use_time_limits()
+            self._call("evaluation", self.best.restore, self._run_episodes)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         if "collector" in checkpoint.state:  # not in a file of Agent.save
             self._source.restore(checkpoint)
             self._totals.restore(checkpoint.state["episodes"])
             self._evaluated_at = self._newest_actor = checkpoint.state["evaluated_at"]
-            if self._endless and (watched := checkpoint.state.get("endless")):
-                self._endless.restore(watched)
+        if self._config.max_episode_steps == checkpoint.config.max_episode_steps == "auto":
+            self._limits.found = Found(*checkpoint.state.get("time_limits", ()))
+            self._use_time_limits()
 
     def resume(self) -> None:
         """After `restore`. This steps the envs."""
@@ -161,7 +164,7 @@ class Loop:
             "collector": collector,
             "episodes": self._totals.capture(),
             "evaluated_at": self._evaluated_at,
-            "endless": self._endless and self._endless.capture(),
+            "time_limits": astuple(self._limits.found),
         }
         self._folder.write(
             lambda folder: write_checkpoint(folder / run_folder.LATEST, state, arrays | traces)
@@ -252,6 +255,8 @@ class Loop:
                 raise
             episodes = self._totals.add(steps)
             self._may_reset = bool(episodes)
+            if episodes:
+                self._limits.note_ended(length for _, length in episodes.values())
             self._metrics.add_steps(steps, episodes.values())
             losses = state.update()
             self._metrics.add_losses(losses)
@@ -265,8 +270,8 @@ class Loop:
         return go_on
 
     def _do_what_is_due(self) -> None:
-        if self._endless and self._state.steps >= self._endless.due_at:
-            self._limit_if_endless()
+        if self._limits.is_due(self._state.steps):
+            self._restart_if_endless()
         self._unreported = self._evaluate_if_due() or self._unreported
         is_last = self._state.steps == self._config.steps  # whose row waits for its evaluation
         if self._is_due(self._metrics.written_at, self._config.log_every) and not is_last:
@@ -308,7 +313,7 @@ class Loop:
         """A vector env is only reset as a whole. So some of its envs lend their next episodes."""
         if host.guest is None and host.envs.is_fresh.any():
             self._guests_actor = trained = self._state.trained()
-            host.guest = self._episodes(), ActorController(trained.actor, host.count)
+            host.guest = Episodes(*self._plan), ActorController(trained.actor, host.count)
         if not (host.guest and self._guests_actor):
             return None
         episodes, controller = host.guest
@@ -321,8 +326,7 @@ class Loop:
         return self._note(self._guests_actor, episodes.result())
 
     def _evaluate(self) -> Evaluation:
-        if not self._totals.ended and self._config.eval_max_steps > automatic_limit(self._config):
-            self._limit_if_endless(is_urgent=True)
+        self._review_evaluation(self._trial)
         trained = self._state.trained()
         result = self._call("evaluation", self._run_episodes, trained)
         self._watchdog.reclaim()
@@ -330,18 +334,18 @@ class Loop:
 
     def _run_episodes(self, trained: TrainedActor) -> Evaluation:
         seed = (self._config.seed * 1000 + _EVALUATION_SEEDS) % 2**30
-        return self._evaluate_on(trained.actor, seed, self._watchdog.raise_if_interrupted)
-
-    def _run_episodes_on(
-        self, envs: EnvBatch, actor: Actor, seed: int, on_step: Callable[[], None]
-    ) -> Evaluation:
-        return (
-            self._episodes().run(envs, ActorController(actor, envs.count), seed, on_step).result()
+        return self._evaluate_on(
+            trained.actor, seed, self._plan, self._watchdog.raise_if_interrupted
         )
 
-    def _episodes(self) -> Episodes:
-        config = self._config
-        return Episodes(config.eval_episodes, config.eval_max_steps, self._state.time_limit)
+    def _run_episodes_on(
+        self, envs: EnvBatch, actor: Actor, seed: int, plan: Plan, on_step: Callable[[], None]
+    ) -> Evaluation:
+        return Episodes(*plan).run(envs, ActorController(actor, envs.count), seed, on_step).result()
+
+    @property
+    def _plan(self) -> Plan:
+        return self._config.eval_episodes, self._config.eval_max_steps, self._state.time_limit
 
     def _note(self, trained: TrainedActor, result: Evaluation) -> Evaluation:
         config, steps = self._config, self._state.steps

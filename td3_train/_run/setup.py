@@ -35,7 +35,7 @@ from td3_train._run.checkpoint import open_checkpoint, read_header
 from td3_train._run.live_folder import LiveFolder
 from td3_train._run.loop import Loop
 from td3_train._run.metrics import read_metrics
-from td3_train._run.time_limit import may_be_endless
+from td3_train._run.time_limit import TimeLimits
 from td3_train._run.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -240,7 +240,7 @@ class Setup:
         config, judges = state.config, None if state.config.workers else self._judges(state, envs)
         eval_env = outline(judges.env) if judges and self.eval_env is not None else None
         best = Best(self.live_folder, config, envs.has_own_rewards, eval_env)
-        around = self.live_folder, self.reporter, self.watchdog
+        around = TimeLimits(config, envs.env), self.live_folder, self.reporter, self.watchdog
         if config.workers:
             loop = Loop(state, self._workers(state, name, envs.count), None, best, *around)
         elif self.address:
@@ -248,8 +248,6 @@ class Setup:
         else:
             collector = Collector(envs, state.act, config.seed, config.replay_episode)
             loop = Loop(state, collector, judges, best, *around)
-        if not state.time_limit and may_be_endless(config, envs.env):
-            loop.watch_for_an_endless_env()
         state.reviewer.say = self.reporter.say
         state.reviewer.otherwise = [_UNSCALED] * (config.normalize_observations is None)
         return loop

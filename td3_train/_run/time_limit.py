@@ -1,7 +1,8 @@
-"""`max_episode_steps = "auto"`: finds out that an env never ends, and chooses its time limit."""
+"""`max_episode_steps`: when training restarts an env, and where an evaluation's episodes end."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from td3_train._config.schema import Config, warmup
 from td3_train._envs.forms import AnyEnv, attribute
@@ -18,51 +19,78 @@ _OWN_LIMITS = (
 # Most envs' own limits are within the first, and nearly all within the second.
 _USUAL, _LONGEST = 1000, 10_000
 
-# Runs one episode of up to so many steps, on another env than training's.
+# Runs one evaluation episode of up to so many steps.
 Trial = Callable[[int], Evaluation]
 
 
-def _states_a_limit(env: AnyEnv) -> bool:
+def _stated_limit(env: AnyEnv) -> int:
+    """It may mean something else, so it is believed only until an episode outlasts it."""
     spec = attribute(env, "spec")
     limits = [getattr(spec, "max_episode_steps", None), *(attribute(env, n) for n in _OWN_LIMITS)]
-    return any(isinstance(limit, numbers.Integral) and int(limit) > 0 for limit in limits)
+    return max((int(each) for each in limits if isinstance(each, numbers.Integral)), default=0)
 
 
-def may_be_endless(config: Config, env: AnyEnv) -> bool:
-    return config.max_episode_steps == "auto" and not _states_a_limit(env)
+@dataclass
+class Found:
+    """What a run has found out, and keeps in its checkpoint. A limit of 0 is none."""
+
+    restart: int = 0
+    evaluation: int = 0
+    # The longest episode that the env has ended itself, in training and in the trial.
+    longest_ended: int = 0
+    trial_length: int | None = None
 
 
-def automatic_limit(config: Config) -> int:
-    """The warm-up should see ten starts, and an episode last twice the discount's horizon."""
-    horizons = 2 / max(1 - config.gamma, 2 / _LONGEST)
-    return round(max(min(warmup(config) // 10, _USUAL), horizons, 200))
+class TimeLimits:
+    """An env may count its steps without saying so. Only a long episode shows that it does not.
 
+    An evaluation's length follows from no setting, so that the returns of a sweep can be compared.
+    """
 
-class EndlessWatch:
-    """An env may count its steps without saying so. Only a long episode shows that it does not."""
-
-    def __init__(self, config: Config, trial: Trial | None) -> None:
-        self._trial = trial
-        # An episode of training that is this long is taken for endless.
-        self._patience = min(max(warmup(config), 2 * _USUAL), _LONGEST)
-        self._has_tried = False
+    def __init__(self, config: Config, env: AnyEnv) -> None:
+        self._config, given = config, config.max_episode_steps
+        self._is_automatic, self._stated = given == "auto", _stated_limit(env)
+        self.found = Found() if given == "auto" else Found(given, given)
         # The run's step before which no episode can be long enough to matter.
-        self.due_at = 0
+        self._due_at = 0
 
-    def is_endless(self, step: int, longest: int, is_urgent: bool) -> bool:
+    def is_due(self, step: int) -> bool:
+        return step >= self._due_at and self._is_automatic and not self.found.restart
+
+    def note_ended(self, lengths: Iterable[int]) -> None:
+        if not self.found.restart:
+            self.found.longest_ended = max(self.found.longest_ended, *lengths)
+
+    @property
+    def _patience(self) -> int:
+        """An episode of training that is this long is taken for endless."""
+        found, usual = self.found, min(max(warmup(self._config), 2 * _USUAL), _LONGEST)
+        ended = max(found.longest_ended, found.trial_length or 0)
+        return max(usual, 3 * ended, self._stated + 1)
+
+    def _try(self, trial: Trial | None) -> None:
+        found = self.found
+        if trial and found.trial_length is None:
+            result = trial(_LONGEST)
+            found.trial_length = 0 if result.capped else result.lengths[0]
+
+    def review_training(self, step: int, longest: int, trial: Trial | None) -> None:
         """`longest` is the length of the oldest running episode."""
-        if self._trial and not self._has_tried and (is_urgent or longest >= _USUAL):
-            result, self._has_tried = self._trial(_LONGEST), True
-            if result.capped:
-                return True
-            if result.lengths[0] > _USUAL:
-                self._patience = _LONGEST + 1
-        may_try = self._trial and not self._has_tried
-        self.due_at = step + (_USUAL if may_try else self._patience) - longest
-        return longest >= self._patience
+        if longest >= self._patience:
+            self._try(trial)
+        self._due_at = step + self._patience - longest
+        if longest >= self._patience:
+            # The warm-up should see ten starts, and an episode last twice the discount's horizon.
+            config, starts = self._config, min(warmup(self._config) // 10, _USUAL)
+            horizons = 2 / max(1 - config.gamma, 2 / _LONGEST)
+            self.found.restart = round(max(starts, horizons, 200, 3 * self.found.longest_ended))
 
-    def capture(self) -> list[int]:
-        return [self._patience, self._has_tried]
-
-    def restore(self, state: list[int]) -> None:
-        self._patience, self._has_tried = state[0], bool(state[1])
+    def review_evaluation(self, longest: int, trial: Trial | None) -> None:
+        found = self.found
+        if not self._is_automatic:
+            return
+        is_past_its_word = found.restart or longest > self._stated
+        if not found.longest_ended and is_past_its_word and self._config.eval_max_steps > _USUAL:
+            self._try(trial)
+        is_endless = found.trial_length == 0 or (found.trial_length is None and found.restart)
+        found.evaluation = _USUAL if is_endless and found.longest_ended <= _USUAL else 0

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from td3_serve._errors import UsageError
 from td3_train._cluster import require_ray
-from td3_train._config.schema import warmup
+from td3_train._config.schema import Config, warmup
 from td3_train._config.settings import PathLike, Settings, as_paths, gather, merge
 from td3_train._envs.make import short_name
 from td3_train._reporter import Reporter
@@ -117,6 +117,18 @@ def _amended(folder: Path, wanted: Record, seeds: int | None) -> Record:
     return amended
 
 
+def _expect_one_length(configs: Sequence[Config]) -> None:
+    if len({config.max_episode_steps for config in configs}) == 1:
+        return
+    limits = [each.max_episode_steps or each.eval_max_steps for each in configs]
+    shortest = min(1000 if limit == "auto" else limit for limit in limits)
+    if any(config.eval_max_steps > shortest for config in configs):
+        raise UsageError(
+            "returns over episodes of different lengths cannot be ranked. To vary "
+            f"max_episode_steps, also give --set eval_max_steps={shortest}"
+        )
+
+
 def _run(
     stack: ExitStack,
     folder: Path,
@@ -140,6 +152,7 @@ def _run(
             )
 
     candidates = record.candidates()
+    _expect_one_length([candidate.config for candidate in candidates])
     expect_free()
     data = [] if all(begun(folder, candidates)) else as_paths(record.data)
     for file in filterfalse(Path.is_file, data):

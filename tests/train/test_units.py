@@ -46,6 +46,14 @@ def test_a_task_in_random_units_earns_what_the_plain_one_does(tmp_path, plain, s
     assert earned(tmp_path, **random_units(seed)) == pytest.approx(plain, abs=0.15)
 
 
+@pytest.mark.parametrize(
+    "units", [{"scale": [11, 0.11], "offset": [0, 1.8]}, {"scale": [0.11, 10]}]
+)
+def test_so_does_one_whose_units_are_only_uneven(tmp_path, plain, units):
+    settings = {"warmup_steps": 1000, "steps": 2500}  # it takes that many to tell
+    assert earned(tmp_path, settings=settings, **units) == pytest.approx(plain, abs=0.15)
+
+
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"td3"}))
 def test_every_preset_learns_in_physical_units(tmp_path, preset):
     units = {"scale": [4e-5, 3e3], "offset": [1e-3, 1e5], "reward": 5e3}
@@ -107,7 +115,10 @@ def test_the_critics_keep_their_values_when_much_larger_rewards_arrive():
     agent = small_agent(critic_lr=1e-2)
     feed(agent, normal(400, 1), [3e-4] * 400)
     divisor = state_of(agent).experience.scaling.reward_divisor
-    assert feed(agent, normal(1, 1), [2.0]).q_value == pytest.approx(3e-4, rel=0.1)
+    assert agent.update().q_value == pytest.approx(3e-4, rel=0.1)
+    for _ in range(4):
+        agent.observe([0], [0], 2.0, [0], True, False)
+    assert agent.update().q_value == pytest.approx(3e-4, rel=0.1)
     assert state_of(agent).experience.scaling.reward_divisor > 40 * divisor
 
 
@@ -116,7 +127,7 @@ def test_a_given_reward_scale_is_the_only_one():
     assert feed(agent, normal(400, 1), [3e6] * 400).q_value == pytest.approx(3, rel=0.02)
 
 
-@pytest.mark.parametrize("size", [1e-6, 1e6])
+@pytest.mark.parametrize("size", [1e-6, 0.02, 80, 1e6])
 def test_an_element_that_only_moves_later_is_scaled_then_and_alone(size):
     agent, rows = small_agent(Box(-np.inf, np.inf, (2,))), normal(1500, 2) * [1, size]
     rows[:1200, 1] = 0
@@ -159,6 +170,14 @@ def test_an_element_whose_changes_float32_cannot_hold_is_named(short_run, offset
     env = Regulator(scale=[1, scale], offset=[0, offset])
     with pytest.warns(UserWarning, match=r"float32.*: 'level' has changed.*subtract the offset"):
         short_run(env, steps=150)
+
+
+def test_an_element_that_drifts_slowly_is_not_named():
+    agent = Agent(Box(0, 2e5, (1,), np.float64), Box(-1, 1, (1,)), buffer_size=300)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for step in range(2000):
+            agent.act(np.array([101325 + 1e-3 * step]))
 
 
 @pytest.mark.parametrize("batch", [(), (3,)])
