@@ -81,7 +81,7 @@ class Scaling:
         sizes = abs(self.usual).max(0)
         # A value beyond these calls for a review, since no update may draw an unknown outlier.
         self.observation_alarm = min(10 * float(sizes[:-1].max()), 1e37)
-        self.reward_alarm = min(10 * float(sizes[-1]), 1e37)
+        self.reward_alarm = min(max(10 * float(sizes[-1]), self.peak_reward), 1e37)
 
     @property
     def is_due(self) -> bool:
