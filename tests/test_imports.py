@@ -97,11 +97,22 @@ def test_help_loads_no_numeric_library(command):
 
 
 def test_no_module_of_training_reaches_into_anothers_private_members():
-    libraries = {"_asdict", "_replace", "_make", "_fields", "_foreach_lerp_", "_private", "_exit"}
+    libraries = {
+        "_asdict",
+        "_replace",
+        "_make",
+        "_fields",
+        "_linear_pointwise",
+        "_private",
+        "_exit",
+    }
     for file in (ROOT / "td3_train").rglob("*.py"):
         if "_importers" in file.parts:  # these read other libraries' objects
             continue
         nodes = list(ast.walk(ast.parse(file.read_text())))
         uses = [n for n in nodes if isinstance(n, ast.Attribute) and re.match(r"_[a-z]", n.attr)]
         own = {n.attr for n in uses if ast.unparse(n.value) in ("self", "cls", "super()")}
-        assert {n.attr for n in uses} - own - libraries == set(), file
+        names = {
+            n.attr for n in uses if not n.attr.startswith("_foreach_")
+        }  # torch documents those
+        assert names - own - libraries == set(), file

@@ -52,8 +52,7 @@ Group read_group(const py::handle given, bool is_critic, bool standardizes = fal
   const auto count = given.attr("count").cast<Size>();
   expect(widths.size() > 1 && tensors.size() == 2 * (widths.size() - 1), "layers are missing");
 
-  Group group{{}, given.attr("rate").cast<double>(), {}};
-  for (const py::tuple& tensor : tensors) group.steps.push_back(own_memory(tensor[4], 1));
+  Group group{{}, given.attr("rate").cast<double>(), own_memory(given.attr("steps"), 1)};
   for (Size member = 0; member < count; ++member) {
     const auto parameter = [&](const py::tuple& tensor, Size size) {
       const auto part = [&](Size i) { return own_memory(tensor[i], size, member, count); };

@@ -18,8 +18,7 @@ constexpr detail::Linger linger{2000};
 
 /// Counts a step of the group's optimiser.
 Stride next_stride(const Group& group, float tau) {
-  for (float* step : group.steps) *step += 1;
-  const double step = *group.steps.front();
+  const double step = *group.steps += 1;
   return {static_cast<float>(group.rate / (1 - std::pow(0.9, step))),
           static_cast<float>(1 / std::sqrt(1 - std::pow(0.999, step))), tau};
 }

@@ -18,8 +18,8 @@ struct Settings {
 struct Group {
   std::vector<Network> members;
   double rate;
-  /// Each tensor's count of Adam's steps. They are all equal.
-  std::vector<float*> steps;
+  /// Adam's count.
+  float* steps;
 };
 
 /// Rows are `row` floats apart, and each is contiguous.

@@ -43,6 +43,7 @@ TASKS = {
         {"noise_kind": "ou", "exploration_noise": 0.5, "normalize_observations": True},
         enough=92,
     ),
+    "mountain-car-strong": Task("MountainCarContinuous-v0", "strong", 50_000, 90, enough=92),
     "huber": Task("Pendulum-v1", "huber", 10_000, -200),
     "tiny": Task("Pendulum-v1", "tiny", 50_000, -200),
     "compact": Task("Pendulum-v1", "compact", 20_000, -200),

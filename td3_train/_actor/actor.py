@@ -1,6 +1,6 @@
 """An actor, whole: what training acts with, a worker is sent, `eval` runs and `export` writes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,8 @@ from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import Observations
+
+BATCH_NORM_EPSILON = 1e-5
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,22 @@ class Inputs:
         return history
 
 
-def dense_layers(weights: Iterable[tuple[Rows, Rows]], activation: str) -> list[Layer]:
-    """With a tanh at the end."""
+def dense_layers(arrays: Mapping[str, Rows], name: str, config: Config) -> list[Layer]:
+    """A trained network up to its last sums, with each batch norm folded into its layer."""
     layers: list[Layer] = []
-    for weight, bias in weights:
-        layers += [Linear("", weight, bias), Activation(activation)]
-    return [*layers[:-1], Activation("tanh")]
+    for i in range(len(config.actor_hidden) + 1):
+        weight, bias = arrays[f"{name}.weight{i}"], arrays[f"{name}.bias{i}"]
+        if (gain := arrays.get(f"{name}.gain{i}")) is not None:
+            factor = gain / np.sqrt(arrays[f"{name}.variance{i}"] + BATCH_NORM_EPSILON)
+            weight, bias = weight * factor[:, None], bias - arrays[f"{name}.mean{i}"] * factor
+        layers += [Linear("", weight, bias), Activation(config.actor_activation)]
+    return layers[:-1]
+
+
+def log_deviations(sums: Rows) -> Rows:
+    """From the second half of a stochastic actor's last sums. From -10 to 2, and at first -1.2."""
+    inner = sums / 6 + 0.5
+    return 6 * (np.tanh(inner) if isinstance(inner, np.ndarray) else inner.tanh()) - 4
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from td3_serve._errors import UsageError
 from td3_serve._observation import Floats
 from td3_train._actor.actor import Actor, Inputs, dense_layers
+from td3_train._actor.layers import Activation, Linear
 from td3_train._config.schema import DESCRIPTIVE, Config
 from td3_train._config.settings import amend, read_settings
 from td3_train._data.scaling import Scaling
@@ -113,13 +114,22 @@ class TrainedActor:
 
     @property
     def actor(self) -> Actor:
-        config, name = self.config, ACTORS[self.which]
-        inputs, normalizer = Inputs.of(config, self.interface), self.scaling.normalizer()
-        weights = [
-            (self.arrays[f"{name}.weight{i}"], self.arrays[f"{name}.bias{i}"])
-            for i in range(len(config.actor_hidden) + 1)
-        ]
-        layers = dense_layers(weights, config.actor_activation)
+        """As it is deployed: without the outputs for a stochastic actor's deviations."""
+        actor, size = self._up_to_its_sums, self.interface.actions.size
+        *hidden, last = actor.layers
+        assert isinstance(last, Linear)
+        means = Linear("", last.weight[:size], last.bias[:size])
+        return replace(actor, layers=[*hidden, means, Activation("tanh")])
+
+    @property
+    def explorer(self) -> Actor:
+        """What exploration takes. A stochastic one ends with its sums."""
+        return self._up_to_its_sums if self.config.stochastic_actor else self.actor
+
+    @property
+    def _up_to_its_sums(self) -> Actor:
+        inputs, normalizer = Inputs.of(self.config, self.interface), self.scaling.normalizer()
+        layers = dense_layers(self.arrays, ACTORS[self.which], self.config)
         return Actor(
             inputs, normalizer and normalizer.picked(inputs.columns), layers, self.interface.actions
         )

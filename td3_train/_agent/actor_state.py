@@ -23,7 +23,7 @@ class ActorState:
         self.interface = trained.interface.described_by(self.config)
         self._trained = replace(trained, config=self.config, interface=self.interface)
         names = list(ACTORS)[: 1 + self.config.optimistic_actor]
-        self._actors = [self.trained(name).actor for name in names]
+        self._actors = [self.trained(name).explorer for name in names]
         random = np.random.default_rng(self.config.seed)
         self._explorer = Explorer(self.config, self.interface, random)
         self._slots: dict[Hashable, int] = {}

@@ -26,7 +26,6 @@ from td3_train._envs.terms import parts_of
 from td3_train._errors import CheckpointError, TransitionError
 from td3_train._learn.learner import Snapshot
 from td3_train._learn.losses import Losses
-from td3_train._reporter import say
 from td3_train._run.checkpoint import open_checkpoint, read_state, write_checkpoint
 from td3_train._run.folder import LATEST, locate
 
@@ -51,8 +50,6 @@ class Agent:
         spaces = as_gymnasium_space(observation_space), as_gymnasium_space(action_space)
         state = AgentState(config, Interface.of(*spaces, config).described_by(config))
         self._acting: AgentState | ActorState = state
-        if state.notice:
-            say(state.notice)
 
     @property
     def _state(self) -> AgentState:

@@ -23,6 +23,7 @@ from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite, magnitude
 from td3_train._errors import DivergenceError, TrainingError, TransitionError
+from td3_train._learn.compiled import CompiledExecutor
 from td3_train._learn.cuda_graph import CudaGraphExecutor
 from td3_train._learn.executor import Executor
 from td3_train._learn.learner import Learner
@@ -49,12 +50,11 @@ class AgentState:
         sizes = experience.inputs.size, experience.critic_input_size, interface.actions.size
         self.learner = Learner(*sizes, config, self.device)
         wanted: type[Executor] = CudaGraphExecutor if is_on_gpu else NativeExecutor
-        wanted = wanted if config.executor == "auto" else Executor
-        lacks = " and ".join(wanted.lacks(config, interface))
-        self.executor = (Executor if lacks else wanted)(self.learner, experience)
-        # For the user, if the executor is not the one that was to be expected.
-        notice = f"The update runs in torch: the {wanted.name} executor lacks {lacks}"
-        self.notice = notice if lacks else None
+        if not is_on_gpu and (config.executor == "compiled" or wanted.lacks(config, interface)):
+            wanted = CompiledExecutor
+        self.executor = (Executor if config.executor == "torch" else wanted)(
+            self.learner, experience
+        )
         self.reviewer = Reviewer(experience, self.learner, interface.stored_observations.labels)
         self.steps = self.logged = 0
         # The steps after which an evaluation's episode ends, or 0.
@@ -185,7 +185,7 @@ class AgentState:
         return self._losses() if self.learner.updates > before else None
 
     def _losses(self) -> Losses:
-        return self.learner.losses(self.experience.scaling.reward_divisor)
+        return self.learner.losses(self.experience.reward_divisor)
 
     def update_on(self, batch: Steps) -> Losses:
         """Makes one update on these single steps, which the statistics then include."""
@@ -194,6 +194,9 @@ class AgentState:
             raise UsageError("single transitions lack the past that this actor sees. Use add_data")
         experience.point_out_other_units(batch.action)
         experience.note_logged(batch)
+        if experience.returns:  # as if each reward went on until a termination
+            horizon = 1 / np.maximum(1 - self.config.gamma * ~batch.terminated, 1e-3)
+            experience.returns.add((batch.reward * horizon).tolist())
         numbers = np.array([batch.reward, self.config.gamma * ~batch.terminated], np.float32)[
             ..., None
         ]
@@ -260,6 +263,7 @@ class AgentState:
         for name, tensor in agent.learner.tensors().items():
             tensor.copy_(torch.from_numpy(checkpoint[name]).reshape(tensor.shape))
         agent.learner.updates = checkpoint.state["updates"]
+        agent.learner.set_rates()
         changed = config.critic_members != before.critic_members
         agent.learner.choose(config.critic_members if changed else state["members"])
         agent.slots(state["envs"])

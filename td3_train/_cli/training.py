@@ -141,7 +141,7 @@ def sweep(
     workers: WorkersOption = None,
     address: AddressOption = None,
     cpus: Annotated[
-        float | None, typer.Option(help="For each trial. Default: its threads.")
+        float | None, typer.Option(help="For each trial. Default: its threads, or 1.")
     ] = None,
     gpus: Annotated[
         float | None, typer.Option(help="For each trial, such as 0.25. Default: 1 for cuda, or 0.")

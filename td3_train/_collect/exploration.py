@@ -6,15 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from td3_serve._observation import Doubles
-from td3_train._actor.actor import Inputs
+from td3_train._actor.actor import Inputs, log_deviations
 from td3_train._arrays import Indices, Rows, device_of, with_rows
 from td3_train._config.schema import Config
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite
 from td3_train._errors import DivergenceError
 
-# From raw inputs to actions from -1 to 1.
+# From raw inputs to actions from -1 to 1, or to a stochastic actor's last sums.
 Network = Callable[[Rows], Rows]
+
+
+def _chances(longest: int, power: float) -> Doubles:
+    """Cumulative, of holding a draw for k steps. They fall as k to the minus `power`."""
+    sums = np.cumsum(1 / np.arange(1, longest + 1) ** power)
+    return np.asarray(sums / sums[-1])
 
 
 class Explorer:
@@ -26,8 +32,13 @@ class Explorer:
         self.history = Inputs.of(config, interface).history()
         # For each env: the last noise, and the number of the actor whose turn it is.
         self._noise, self._turns = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
+        # And the steps for which it still keeps that noise.
+        self._holds = np.zeros(0, np.intp)
+        # Random actions are held longer than noise is, since nothing else takes them anywhere.
+        self._warmup_holds, self._noise_holds = (_chances(config.noise_hold, p) for p in (1, 2))
 
     def reserve(self, count: int) -> None:
+        self._holds = with_rows(self._holds, count)
         self.history.reserve(count)
         self._noise, self._turns = with_rows(self._noise, count), with_rows(self._turns, count)
 
@@ -38,7 +49,9 @@ class Explorer:
         device = device_of(rows)
         inputs = self.history.inputs(envs, rows[:, : self._frame_size])
         if not actors:
-            unit = device.put(self._warm_up(len(envs)))
+            unit = device.put(self._held(envs, self._warm_up(len(envs)), self._warmup_holds))
+        elif self._config.stochastic_actor:
+            unit = self._draw(envs, inputs, actors, explores)
         elif explores:
             unit = self._take_turns(envs, inputs, actors) + device.put(self._next_noise(envs))
             unit = self._actions.clip_unit(unit)
@@ -52,13 +65,21 @@ class Explorer:
 
     def end(self, envs: Indices) -> None:
         self.history.end(envs)
-        self._noise[envs] = 0
+        self._noise[envs] = self._holds[envs] = 0
 
     def _warm_up(self, count: int) -> Doubles:
         config, shape = self._config, (count, self._actions.size)
         if config.warmup_kind == "uniform":
             return self._random.uniform(-1, 1, shape)
         return np.clip(self._random.normal(0, config.warmup_noise, shape), -1, 1)
+
+    def _draw(self, envs: Indices, inputs: Rows, actors: Sequence[Network], explores: bool) -> Rows:
+        device, size = device_of(inputs), self._actions.size
+        sums = self._take_turns(envs, inputs, actors if explores else actors[:1])
+        if not explores:
+            return device.xp.tanh(sums[:, :size])
+        deviations = device.xp.exp(log_deviations(sums[:, size:]))
+        return device.xp.tanh(sums[:, :size] + deviations * device.put(self._next_noise(envs)))
 
     def _take_turns(self, envs: Indices, inputs: Rows, actors: Sequence[Network]) -> Rows:
         if len(actors) == 1:
@@ -73,15 +94,33 @@ class Explorer:
     def _next_noise(self, envs: Indices) -> Doubles:
         """Gaussian noise, or an Ornstein-Uhlenbeck process's next step."""
         config = self._config
-        noise = self._random.normal(0, config.exploration_noise, (len(envs), self._actions.size))
+        deviation = 1 if config.stochastic_actor else config.exploration_noise
+        noise = self._random.normal(0, deviation, (len(envs), self._actions.size))
         if config.noise_kind == "ou":
             kept = (1 - config.ou_theta * config.ou_dt) * self._noise[envs]
             self._noise[envs] = noise = kept + math.sqrt(config.ou_dt) * noise
-        return noise
+        return self._held(envs, noise, self._noise_holds)
+
+    def _held(self, envs: Indices, draws: Doubles, chances: Doubles) -> Doubles:
+        """With `noise_hold`, an env keeps its draw for some steps."""
+        if self._config.noise_hold == 1:
+            return draws
+        if np.count_nonzero(is_new := self._holds[envs] == 0):
+            new = envs[is_new]
+            self._noise[new] = draws[is_new]
+            self._holds[new] = 1 + chances.searchsorted(self._random.random(len(new)))
+        self._holds[envs] -= 1
+        return self._noise[envs]
 
     def capture(self) -> dict[str, Rows]:
-        return {"noise": self._noise, "turns": self._turns, **self.history.capture()}
+        return {
+            "noise": self._noise,
+            "turns": self._turns,
+            "holds": self._holds,
+            **self.history.capture(),
+        }
 
     def restore(self, arrays: Mapping[str, Rows]) -> None:
         self._noise, self._turns = arrays["noise"], arrays["turns"]
+        self._holds = arrays["holds"]
         self.history.restore(arrays)

@@ -205,7 +205,7 @@ class WorkerPool:
             )
             self._published = (
                 version,
-                ray.put([replace(trained, which=name).actor for name in names]),
+                ray.put([replace(trained, which=name).explorer for name in names]),
             )
         return self._published[1]
 

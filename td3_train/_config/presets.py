@@ -46,9 +46,29 @@ PRESETS: dict[str, dict[str, Any]] = {
         "actor_objective": "min",
         "optimistic_actor": True,
     },
-    # Chosen by the selection in docs/scores.md.
-    "strong": {"critic_layer_norm": True, "n_step": 3},
+    "strong": {
+        "critic_hidden": (128, 128, 128),
+        "critic_atoms": 101,
+        "normalize_rewards": True,
+        "normalize_observations": True,
+        "batch_norm": True,
+        "weight_norm": True,
+        "target_actor": False,
+        "target_update": "every_update",
+        "tau": 0.02,
+        "actor_objective": "min",
+        "actor_lr": 1e-3,
+        "critic_lr": 1e-3,
+        "final_lr_share": 0.3,
+        "recency": 3.0,
+        "stochastic_actor": True,
+        "actor_deviation": 0.1,
+        "noise_hold": 32,
+    },
 }
+
+# Presets whose default warm-up is shorter.
+LONGEST_WARMUP = {"strong": 5_000}
 
 # Presets whose learning starts at a number of batches, whatever the batch size is set to.
 LEARNING_STARTS_IN_BATCHES = {"compact": 10}

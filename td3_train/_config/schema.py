@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from td3_train._config.presets import LONGEST_WARMUP
+
 
 def _not_a_truth_value(value: Any) -> Any:
     if isinstance(value, bool):
@@ -81,6 +83,10 @@ ByTerm = Annotated[
 Activation = Annotated[Literal["relu", "tanh", "elu", "silu"], _Word]
 
 
+# A categorical critic's atoms lie between minus this and this.
+VALUE_LIMIT = 5.0
+
+
 class Config(BaseModel):
     """The settings of a run. The defaults are the `td3` preset."""
 
@@ -94,8 +100,8 @@ class Config(BaseModel):
     max_episode_steps: Annotated[Count | Literal["auto"], BeforeValidator(_off_as_zero)] = "auto"
     seed: Count = 0
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _Word] = "auto"
-    executor: Annotated[Literal["auto", "torch"], _Word] = "auto"
-    threads: Annotated[Whole, Field(ge=1, le=1024)] = 1
+    executor: Annotated[Literal["auto", "torch", "compiled"], _Word] = "auto"
+    threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, _Auto] = None
 
     # Workers
     workers: Annotated[Whole, Field(ge=0, le=10_000)] = 0
@@ -109,6 +115,10 @@ class Config(BaseModel):
     critic_activation: Activation = "relu"
     critic_init: Annotated[Literal["uniform", "normal"], _Word] = "uniform"
     critic_layer_norm: bool = False
+    critic_atoms: Annotated[Whole, Field(ge=1, le=1024)] = 1
+    batch_norm: bool = False
+    weight_norm: bool = False
+    stochastic_actor: bool = False
     critics: Annotated[Whole, Field(ge=1, le=256)] = 2
     critic_members: Annotated[tuple[Count, ...], Field(min_length=1), _List] | None = None
 
@@ -116,22 +126,30 @@ class Config(BaseModel):
     gamma: Annotated[Real, Field(ge=0, le=1)] = 0.99
     n_step: Annotated[Whole, Field(ge=1, le=1000)] = 1
     reward_scale: Annotated[Positive | None, _Auto] = None
+    normalize_rewards: bool = False
     loss: Annotated[Literal["squared", "huber"], _Word] = "squared"
     target_noise: NotNegative = 0.2
     target_noise_clip: NotNegative = 0.5
     policy_delay: PositiveCount = 2
     actor_objective: Annotated[Literal["first", "min"], _Word] = "first"
+    saturation_penalty: NotNegative = 0.0
+    target_actor: bool = True
     tau: Annotated[Real, Field(gt=0, le=1)] = 0.005
     target_update: Annotated[Literal["with_actor", "every_update"], _Word] = "with_actor"
     actor_lr: Positive = 3e-4
     critic_lr: Positive = 3e-4
+    final_lr_share: Annotated[Real, Field(ge=0, le=1)] = 1.0
+    lr_decay_updates: PositiveCount | None = None
     batch_size: Annotated[Whole, Field(ge=1, le=1 << 20)] = 256
     buffer_size: PositiveCount = 1_000_000
+    recency: Annotated[Real, Field(ge=0, le=100)] = 0.0
     updates_per_step: Annotated[Real, Field(gt=0, le=10_000)] = 1.0
     learning_starts: Count | None = None
 
     # Exploration
     exploration_noise: NotNegative = 0.1
+    actor_deviation: Annotated[Real, Field(gt=0, le=0.45)] = 0.15
+    noise_hold: Annotated[Whole, Field(ge=1, le=10_000)] = 1
     noise_kind: Annotated[Literal["gaussian", "ou"], _Word] = "gaussian"
     ou_theta: NotNegative = 0.15
     ou_dt: Positive = 0.01
@@ -175,12 +193,42 @@ class Config(BaseModel):
             raise ValueError(f"buffer_size must be at least batch_size, which is {self.batch_size}")
         if self.noise_kind == "ou" and self.ou_theta * self.ou_dt > 1:
             raise ValueError("ou_theta times ou_dt must be at most 1, or the noise overshoots")
+        self._refuse_conflicts()
         return self
+
+    def _refuse_conflicts(self) -> None:
+        """Pairs of settings of which one would have no effect, or a wrong one."""
+        has_atoms, is_stochastic = self.critic_atoms > 1, self.stochastic_actor
+        conflicts = {
+            "loss = huber is for critics that give one value, so it needs critic_atoms = 1": (
+                has_atoms and self.loss == "huber"
+            ),
+            f"critic_atoms lie from {-VALUE_LIMIT:g} to {VALUE_LIMIT:g}, so they need "
+            "normalize_rewards = true, or a reward_scale that keeps the values there": (
+                has_atoms and not (self.normalize_rewards or self.reward_scale)
+            ),
+            "normalize_rewards would undo reward_scale. Give only one of them": (
+                self.normalize_rewards and self.reward_scale
+            ),
+            "noise_kind = ou has its own memory, so it needs noise_hold = 1": (
+                self.noise_kind == "ou" and self.noise_hold > 1
+            ),
+        }
+        for name in ("exploration_noise", "noise_kind", "target_noise", "target_noise_clip"):
+            is_set = getattr(self, name) != Config.model_fields[name].default
+            is_set &= not (name == "target_noise" and self.target_noise == 0)
+            conflicts[
+                f"a stochastic_actor learns its own noise, which actor_deviation sets, so {name} "
+                "needs stochastic_actor = false"
+            ] = is_stochastic and is_set
+        for reason in (reason for reason, applies in conflicts.items() if applies):
+            raise ValueError(reason)
 
 
 def warmup(config: Config) -> int:
-    """Steps of random actions: as set, or else 25,000, cut to a tenth of a shorter run."""
-    return min(25_000, config.steps // 10) if config.warmup_steps is None else config.warmup_steps
+    """Steps of random actions: as set, or else the preset's, cut to a tenth of a shorter run."""
+    longest = LONGEST_WARMUP.get(config.preset, 25_000)
+    return min(longest, config.steps // 10) if config.warmup_steps is None else config.warmup_steps
 
 
 def first_update(config: Config) -> int:
@@ -206,6 +254,8 @@ FIXED_AT_START = frozenset(
         *("buffer_size", "normalize_observations", "observation_clip", "history"),
         *("previous_action", "action_low", "action_high", "critic_layer_norm"),
         *("actor_observations", "critic_observations", "observation_min_std"),
+        *("critic_atoms", "batch_norm", "weight_norm", "stochastic_actor", "normalize_rewards"),
+        "target_actor",
     }
 )
 

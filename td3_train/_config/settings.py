@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_serve._text import UNDECODED, as_text
 from td3_train._config.presets import LEARNING_STARTS_IN_BATCHES, PRESETS
-from td3_train._config.schema import DESCRIPTIVE, FIXED_AT_START, Config, warmup
+from td3_train._config.schema import DESCRIPTIVE, FIXED_AT_START, Config, first_update, warmup
 from td3_train._envs.make import absolute_name
 from td3_train._errors import newer_format
 from td3_train._run.checkpoint import read_header
@@ -26,6 +26,14 @@ PathLike = str | os.PathLike[str]
 FORMAT_VERSION = 1
 
 _MAX_CHARACTERS = 1 << 20
+# Every run writes these, and people do not write them all.
+_MARKS_OF_A_WHOLE_CONFIG = {
+    "preset",
+    "worker_steps",
+    "ou_dt",
+    "optimistic_reset",
+    "critic_layer_norm",
+}
 # What other libraries call a setting, where spelling alone would not lead to ours.
 _KNOWN_AS = {
     "lr": "'actor_lr' and 'critic_lr'",
@@ -106,7 +114,18 @@ def read_settings(path: Path) -> Settings:
         raise UsageError(f"{path}: {error}") from None
     if len(settings) != len(table):
         raise UsageError(f"{path} gives a setting twice, in two spellings")
-    return settings
+    return _as_it_was_meant(settings)
+
+
+def _as_it_was_meant(settings: Settings) -> Settings:
+    """A run's whole config.toml of the first release lacks the settings that presets have since.
+
+    They get their defaults, so that its `strong` is the recipe of its time, and no mixture.
+    """
+    if not settings.keys() >= _MARKS_OF_A_WHOLE_CONFIG or "critic_atoms" in settings:
+        return settings
+    later = PRESETS["strong"].keys() - settings.keys()
+    return {name: Config.model_fields[name].default for name in later} | settings
 
 
 def gather(
@@ -182,7 +201,16 @@ def resolve(settings: Mapping[str, Any]) -> Config:
     settled = {"warmup_steps": warmup(config)}
     if config.learning_starts is None and preset in LEARNING_STARTS_IN_BATCHES:
         settled["learning_starts"] = LEARNING_STARTS_IN_BATCHES[preset] * config.batch_size
-    return config.model_copy(update=settled)
+    config = config.model_copy(update=settled)
+    return _with_schedule(config)
+
+
+def _with_schedule(config: Config) -> Config:
+    """Settled too, so that more steps do not raise the learning rates again."""
+    if config.final_lr_share == 1 or config.lr_decay_updates:
+        return config
+    updates = (config.steps - first_update(config)) * config.updates_per_step
+    return config.model_copy(update={"lr_decay_updates": max(round(updates), 1)})
 
 
 def amend(config: Config, settings: Mapping[str, Any]) -> Config:
@@ -200,7 +228,7 @@ def amend(config: Config, settings: Mapping[str, Any]) -> Config:
             raise UsageError(
                 f"{name} has replaced the env's own, which the run lacks. Give a value"
             )
-    return amended.model_copy(update={"preset": config.preset})
+    return _with_schedule(amended.model_copy(update={"preset": config.preset}))
 
 
 def to_toml(config: Config) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Floats
-from td3_train._arrays import HOST, Device, Rows, device_of
+from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 
 # Rows of transitions, by the names of their fields. Each is a matrix of float32.
 Fields = Mapping[str, Rows]
@@ -63,6 +63,14 @@ class ReplayBuffer:
         else:
             places = np.arange(self.added - len(rows), self.added)[-self.capacity :] % self.capacity
             self.table[self.device.put(places)] = rows[-self.capacity :]
+
+    def draw(self, random: np.random.Generator, count: int, recency: float) -> Indices:
+        """Places of rows. One's chance grows as its rank, from the oldest, to the `recency`."""
+        if not recency:
+            return random.integers(len(self), size=count)
+        ranks = (random.random(count) ** (1 / (1 + recency)) * len(self)).astype(np.intp)
+        places: Indices = self.added - len(self) + np.minimum(ranks, len(self) - 1)
+        return places % self.capacity
 
     def take(self, places: Rows) -> Rows:
         """`places` are on the buffer's device, and it has been flushed."""

@@ -1,6 +1,7 @@
 """From a batch of envs' steps to the replay buffer's rows."""
 
 import warnings
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 from td3_train._config.schema import Config
 from td3_train._data.buffer import Fields, ReplayBuffer
+from td3_train._data.returns import ReturnStatistics
 from td3_train._data.scaling import Scaling
 from td3_train._data.windows import Windows
 from td3_train._envs.batch import Steps
@@ -61,6 +63,7 @@ class Experience:
         widths = {name: len(each) for name, each in elements.items() if each}
         self.buffer = ReplayBuffer(config.buffer_size, widths, device)
         self.scaling = Scaling(size, config)
+        self.returns = ReturnStatistics() if config.normalize_rewards else None
         self.history, self.windows = self._episodes(0)
         # The statistics' count that they are of, or None if they are out of date.
         self._normalizers_at: float | None = None
@@ -80,21 +83,25 @@ class Experience:
         """For whole rows of the buffer, and for the actor's inputs. None would change nothing."""
         scaling = self.scaling
         is_running = self._config.normalize_observations is True
-        count = scaling.statistics.count.item() if is_running else 0
+        count = scaling.statistics.total if is_running or self.returns else 0
         if self._normalizers_at != count:
             self._normalizers_at, by_element = count, scaling.normalizer()
             whole = by_element and by_element.picked(self._elements)
             inputs = whole and whole.picked(self.buffer.columns["obs"])
-            if scaling.reward_divisor != 1 or scaling.clips_rewards:
+            if self.reward_divisor != 1 or scaling.clips_rewards:
                 whole = self._with_rewards(whole or Normalizer.identity(len(self._elements)))
             self._normalizers = whole, inputs
         return self._normalizers
 
+    @property
+    def reward_divisor(self) -> float:
+        return self.returns.divisor if self.returns else self.scaling.reward_divisor
+
     def _with_rewards(self, normalizer: Normalizer) -> Normalizer:
         scaling, column = self.scaling, self.buffer.columns["return"]
-        normalizer.divisor[column] = scaling.reward_divisor
+        normalizer.divisor[column] = self.reward_divisor
         if scaling.clips_rewards:
-            normalizer.limit[column] = scaling.peak_reward / scaling.reward_divisor
+            normalizer.limit[column] = scaling.peak_reward / self.reward_divisor
         return normalizer
 
     def sample(self, most: int, of_newest: int | None = None) -> Floats:
@@ -159,6 +166,9 @@ class Experience:
 
     def _add(self, steps: Steps, history: History, windows: Windows) -> None:
         ended = steps.ended
+        if self.returns:  # a glitch must not set the scale for good
+            most = self.scaling.reward_alarm or 1e9
+            self.returns.add(windows.discounted(steps.envs, steps.reward.clip(-most, most), ended))
         windows.push(steps.envs, self.fields(steps, history), steps.reward, steps.terminated, ended)
         if history.is_needed and np.count_nonzero(ended):
             history.end(steps.envs[ended])
@@ -195,7 +205,8 @@ class Experience:
         arrays = self.scaling.arrays() | _pieces(self.buffer.on_host())
         arrays |= within("windows", self.windows.capture())
         arrays |= within("observed", self.history.capture())
-        return {"added": self.buffer.added}, arrays
+        returns = {"returns": astuple(self.returns)} if self.returns else {}
+        return {"added": self.buffer.added, **returns}, arrays
 
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
         self.scaling.restore(checkpoint.groups("statistics", "scaling"))
@@ -205,5 +216,6 @@ class Experience:
             statistics.note_rewards(
                 HOST.put(self.buffer.table[: len(self.buffer), returns]).tolist(), 0
             )
+        self.returns = self.returns and ReturnStatistics(*state["returns"])
         self.windows.restore(checkpoint.group("windows"))
         self.history.restore(checkpoint.group("observed"))

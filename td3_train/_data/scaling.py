@@ -164,7 +164,7 @@ class Scaling:
         recurring = fourth if self.recurs else min(fourth, usual_peak)
         typical = max(np.sqrt(squares.sum() / max(len(squares), 1)), recurring / 100)
         self.rewards[1] = typical = typical or usual_peak / 100
-        if self._config.reward_scale is not None:
+        if self._config.reward_scale is not None or self._config.normalize_rewards:
             return
         divisor, slack = (self.rewards[0], _REWARD_SLACK) if has_learnt else (1, 1)
         is_good = are_well_scaled(typical / divisor, self.peak_reward / divisor, slack)

@@ -34,6 +34,7 @@ class Windows:
             # By env.
             "ends": np.zeros((0, end), np.float32),
             "held": np.zeros(0, np.intp),
+            "so_far": np.zeros(0),
         }
 
     def reserve(self, count: int) -> None:
@@ -62,8 +63,15 @@ class Windows:
         arrays["held"][here] += 1
         self._release(envs, ~ended * (self._length - 1), terminated)
 
+    def discounted(self, envs: Indices, rewards: Doubles, ended: Flags) -> list[float]:
+        """Each env's rewards so far in its episode, the older the more discounted."""
+        so_far = self._arrays["so_far"][envs] * self._gamma + rewards
+        self._arrays["so_far"][envs] = so_far * ~ended
+        return so_far.tolist()  # type: ignore[no-any-return]
+
     def end(self, envs: Indices) -> None:
         """As at a time limit: the steps that are held bootstrap from the newest observation."""
+        self._arrays["so_far"][envs] = 0
         self._release(envs, np.zeros(len(envs), np.intp), np.zeros(len(envs), bool))
 
     def _release(self, envs: Indices, kept: Indices, terminated: Flags) -> None:

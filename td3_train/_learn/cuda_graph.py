@@ -8,7 +8,7 @@ import torch
 from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import gpu
 from td3_train._data.experience import Experience
-from td3_train._learn.executor import CLASSIC, Executor
+from td3_train._learn.executor import Executor
 from td3_train._learn.learner import Learner
 
 # Each holds memory of its own, and each choice of critics needs two.
@@ -19,7 +19,6 @@ class CudaGraphExecutor(Executor):
     """A graph repeats work on the same tensors, so whatever changes is copied into those."""
 
     name = "CUDA graph"
-    supports = CLASSIC
 
     def __init__(self, learner: Learner, experience: Experience) -> None:
         super().__init__(learner, experience)
@@ -36,7 +35,9 @@ class CudaGraphExecutor(Executor):
         buffer = self.experience.buffer
         buffer.flush()
         self._refresh(self.experience.normalizers()[0])
-        gpu.upload_into(self._places, random.integers(len(buffer), size=len(self._places)))
+        gpu.upload_into(
+            self._places, buffer.draw(random, len(self._places), self.learner.config.recency)
+        )
         gpu.upload_into(self._noise, random.standard_normal(self._noise.shape, np.float32))
         self.learner.advance(self._run)
 

@@ -1,12 +1,14 @@
 """The ways to run the update. Each says which settings it supports; eager torch has them all."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from td3_train._actor.actor import dense_layers
+from td3_train._actor.layers import Layer, run
 from td3_train._actor.normalizer import Normalizer
 from td3_train._actor.trained import ACTORS
 from td3_train._arrays import HOST, Rows, device_of, gpu
@@ -14,6 +16,7 @@ from td3_train._config.schema import Config
 from td3_train._data.experience import Experience
 from td3_train._envs.interface import Interface
 from td3_train._learn.learner import Batch, Learner
+from td3_train._reporter import say
 
 # These take effect before a batch reaches an executor, or not in the update at all. Any other
 # setting counts as unsupported until an executor names it, so that a new one cannot be ignored.
@@ -28,6 +31,7 @@ _OUTSIDE = frozenset(
         *("observation_names", "action_names", "action_kinds", "action_low", "action_high"),
         *("safe_action", "period", "eval_every", "eval_episodes", "eval_max_steps", "best_by"),
         *("log_every", "checkpoint_every", "replay_episode", "max_episode_steps"),
+        *("normalize_rewards", "recency", "noise_hold", "lr_decay_updates"),
     }
 )
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu")
@@ -55,6 +59,15 @@ class Executor:
     def __init__(self, learner: Learner, experience: Experience) -> None:
         self.learner, self.experience = learner, experience
         self._device = gpu.torch_device(learner.device)
+        self.say: Callable[[str], None] = say
+        # On the CPU, they share the learner's memory.
+        self._arrays = (
+            {}
+            if gpu.is_gpu(learner.device)
+            else {n: t.numpy() for n, t in learner.tensors().items()}
+        )
+        # By actor: the count of its steps at which its batch norms were folded, and its layers.
+        self._folded: dict[str, tuple[int, list[Layer]]] = {}
 
     @classmethod
     def lacks(cls, config: Config, interface: Interface) -> list[str]:
@@ -74,7 +87,7 @@ class Executor:
         """From the buffer. The host draws for every executor, so one checkpoint serves all."""
         buffer = self.experience.buffer
         buffer.flush()
-        places = random.integers(len(buffer), size=self.learner.config.batch_size)
+        places = buffer.draw(random, self.learner.config.batch_size, self.learner.config.recency)
         self.learn(buffer.take(buffer.device.put(places)), random)
 
     def learn(self, rows: Rows, random: np.random.Generator) -> None:
@@ -110,8 +123,19 @@ class Executor:
         put = self._device.put
         self.learner.descend(Batch(*map(put, batch)), put(noise), actors_turn)
 
-    @torch.no_grad()
     def act(self, which: str, inputs: Rows) -> Rows:
-        """For normalised inputs, and on their device."""
-        unit = getattr(self.learner, ACTORS[which]).forward(self._device.put(inputs))
-        return HOST.put(unit) if device_of(inputs) is HOST else unit
+        """What exploration takes, for normalised inputs, and on their device."""
+        if self._arrays and len(inputs) == 1:  # here NumPy is quicker than torch
+            sums = run(self._layers(ACTORS[which]), inputs, {})
+        else:
+            with torch.no_grad():
+                sums = getattr(self.learner, ACTORS[which]).forward(self._device.put(inputs))
+            sums = HOST.put(sums) if device_of(inputs) is HOST else sums
+        return sums if self.learner.config.stochastic_actor else device_of(sums).xp.tanh(sums)
+
+    def _layers(self, name: str) -> list[Layer]:
+        config, updates = self.learner.config, self.learner.updates
+        version = updates // config.policy_delay if name == "actor" else updates
+        if self._folded.get(name, (None,))[0] != version:
+            self._folded[name] = version, dense_layers(self._arrays, name, config)
+        return self._folded[name][1]

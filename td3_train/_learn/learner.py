@@ -1,6 +1,8 @@
 """The TD3 update. Every preset is a setting of this one learner."""
 
 import copy
+import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,10 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from td3_serve._errors import UsageError
+from td3_train._actor.actor import log_deviations
 from td3_train._arrays import Rows
 from td3_train._config.schema import Config
+from td3_train._learn.adam import Adam
 from td3_train._learn.losses import Losses, LossLog
 from td3_train._learn.networks import ActorNetwork, Critics
+from td3_train._learn.values import CategoricalValues, ScalarValues
+
+_FIRST_TEMPERATURE = 0.01
+_RATE_EVERY = 16
 
 
 class Batch(NamedTuple):
@@ -36,22 +44,6 @@ class Snapshot:
     tensors: dict[str, Tensor]
 
 
-def _adam(network: nn.Module, rate: float, halted: Tensor | None) -> torch.optim.Adam:
-    on_gpu = next(network.parameters()).is_cuda
-    optimizer = torch.optim.Adam(network.parameters(), lr=rate, fused=True, capturable=on_gpu)
-    # The fused step does nothing while found_inf is 1: that is how GradScaler skips one without
-    # waiting. The other is about the steps before a graph is captured, which are meant.
-    vars(optimizer).update(found_inf=halted, _warned_capturable_if_run_uncaptured=True)
-    # Adam would make these at its first step. Made now, a checkpoint always has the same tensors.
-    for parameter in network.parameters():
-        optimizer.state[parameter] = {
-            "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return optimizer
-
-
 class Learner:
     def __init__(
         self, inputs: int, critic_inputs: int, actions: int, config: Config, device: torch.device
@@ -59,61 +51,148 @@ class Learner:
         self.config, self.device = config, device
         self.updates = 0
         random = torch.Generator().manual_seed(config.seed)
-        self.actor = ActorNetwork(
-            [inputs, *config.actor_hidden, actions], config.actor_activation, random
-        ).to(device)
-        widths = [critic_inputs + actions, *config.critic_hidden, 1]
-        self.critics = Critics(widths, config, random).to(device)
-        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        outputs = actions * (1 + config.stochastic_actor)
+        self.actor = ActorNetwork([inputs, *config.actor_hidden, outputs], config, random)
+        widths = [critic_inputs + actions, *config.critic_hidden, config.critic_atoms]
+        self.critics = Critics(widths, config, random)
+        self.actor.place(device)
+        self.critics.place(device)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.target_actor = None
+        if config.target_actor:
+            self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimistic_actor = copy.deepcopy(self.actor) if config.optimistic_actor else None
+        self.values = (
+            CategoricalValues(config, device) if config.critic_atoms > 1 else ScalarValues(config)
+        )
         self.loss_log = LossLog(device)
         self._actors_moved = False
-        halted = self.loss_log.halted
-        self._optimizers = {
-            "actor": _adam(self.actor, config.actor_lr, halted),
-            "critics": _adam(self.critics, config.critic_lr, halted),
-        }
-        if self.optimistic_actor:
-            self._optimizers["optimistic_actor"] = _adam(
-                self.optimistic_actor, config.actor_lr, halted
+        self.optimizers = {
+            owner: Adam(dict(network.named_parameters()), rate)
+            for owner, rate in (
+                ("actor", config.actor_lr),
+                ("critics", config.critic_lr),
+                ("optimistic_actor", config.actor_lr),
             )
+            if (network := getattr(self, owner))
+        }
+        # Of a stochastic actor: the worth of its entropy, learnt so that it keeps this much.
+        self.log_temperature = nn.Parameter(
+            torch.tensor(math.log(_FIRST_TEMPERATURE), device=device)
+        )
+        self._entropy = actions * math.log(config.actor_deviation * math.sqrt(2 * math.pi * math.e))
+        if config.stochastic_actor:
+            self.optimizers["temperature"] = Adam({"log": self.log_temperature}, config.actor_lr)
         self.members = self._valid(config.critic_members)
 
-    def advance(self, descend: Callable[[bool], None]) -> None:
-        """Counts an update, whose arithmetic `descend` does: the method, or a replay of it."""
-        actors_turn = (self.updates + 1) % self.config.policy_delay == 0
-        descend(actors_turn)
-        self.updates += 1
-        self._actors_moved |= actors_turn
-        if self.optimistic_actor and self.updates % self.config.optimistic_reset == 0:
-            self.optimistic_actor.load_state_dict(self.actor.state_dict())
-
-    @torch.enable_grad()
     def descend(self, batch: Batch, noise: Tensor, actors_turn: bool) -> None:
         """`noise` is standard normal, drawn for each row and dimension of the actions.
 
-        On a GPU it never waits for a result, so that a CUDA graph can hold it.
+        It never waits for a result, so that a compiler or a CUDA graph can hold it.
         """
-        config, members = self.config, self.members
-
-        target = self.target_values(batch, noise)
-        values = self.critics(batch.critic_inputs, batch.actions, members)
-        distance = functional.huber_loss if config.loss == "huber" else functional.mse_loss
-        loss = distance(values, target.expand_as(values)) * len(members)  # each critic's own mean
-        self._minimize("critics", loss)
-        self.loss_log.note("q_value", values.detach().mean())
-
+        self.learn_values(batch, noise)
         if actors_turn:
-            judges = members[:1] if config.actor_objective == "first" else members
-            worth = self.critics(batch.critic_inputs, self.actor(batch.inputs), judges).amin(0)
-            self._minimize("actor", -worth.mean())
-        if actors_turn and self.optimistic_actor:
-            actions = self.optimistic_actor(batch.inputs)
-            worth = self.critics(batch.critic_inputs, actions, members).amax(0)
-            self._minimize("optimistic_actor", -worth.mean())
-        if actors_turn or config.target_update == "every_update":
-            self._move_targets()
+            self.learn_actions(batch, noise)
+        self.move_targets(actors_turn)
+
+    @torch.enable_grad()
+    def learn_values(self, batch: Batch, noise: Tensor) -> None:
+        with torch.no_grad():
+            next_actions, bonus = self.target_actions(batch.next_inputs, noise)
+            now = torch.cat([batch.critic_inputs, batch.actions], dim=1)
+            later = torch.cat([batch.next_critic_inputs, next_actions], dim=1)
+            future = self.target_critics(later, self.members, beside=now)
+            rewards = batch.returns * (self.config.reward_scale or 1) + batch.discounts * bonus
+            target = self.values.target(future, rewards, batch.discounts)
+        outputs = self.critics(now, self.members, beside=later, learns=True)
+        self._minimize("critics", self.values.loss(outputs, target))
+        self.loss_log.note("q_value", self.values.mean(outputs.detach()).mean())
+
+    @torch.enable_grad()
+    def learn_actions(self, batch: Batch, noise: Tensor) -> None:
+        config = self.config
+        judges = self.members[:1] if config.actor_objective == "first" else self.members
+        goals = [("actor", judges, torch.amin), ("optimistic_actor", self.members, torch.amax)]
+        for owner, members, choose in goals[: 1 + config.optimistic_actor]:
+            sums = getattr(self, owner)(batch.inputs, learns=True)
+            actions, entropy = self._sampled(sums, noise)
+            outputs = self.critics(torch.cat([batch.critic_inputs, actions], dim=1), members)
+            loss = -choose(self.values.mean(outputs), 0).mean()
+            if config.saturation_penalty:
+                loss = loss + config.saturation_penalty * sums[:, : noise.shape[1]].square().mean()
+            if entropy is not None:
+                loss = loss - self.log_temperature.detach().exp() * entropy.mean()
+            self._minimize(owner, loss)
+            if entropy is not None and owner == "actor":
+                excess = entropy.detach().mean() - self._entropy
+                self._minimize("temperature", self.log_temperature.exp() * excess)
+
+    def target_actions(self, next_inputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:
+        """With what their entropy is worth."""
+        actions, entropy = self._sampled((self.target_actor or self.actor)(next_inputs), noise)
+        if entropy is not None:
+            return actions, self.log_temperature.exp() * entropy
+        limit = self.config.target_noise_clip
+        smoothing = (noise * self.config.target_noise).clamp(-limit, limit)
+        return torch.clamp(actions + smoothing, -1, 1), 0.0
+
+    def _sampled(self, sums: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Actions, and of a stochastic actor minus their log density: SAC's squashed Gaussian."""
+        if not self.config.stochastic_actor:
+            return sums.tanh(), None
+        means, spread = sums.chunk(2, dim=1)
+        drawn = means + (logs := log_deviations(spread)).exp() * noise
+        squashing = 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn))
+        gaussian = logs + (noise.square() + math.log(2 * math.pi)) / 2
+        return drawn.tanh(), (gaussian + squashing).sum(1)
+
+    def _minimize(self, owner: str, loss: Tensor) -> None:
+        """Only the owner's parameters get a gradient, so an actor's loss never moves a critic."""
+        optimizer = self.optimizers[owner]
+        if owner != "temperature":
+            self.loss_log.note_loss(owner.removesuffix("s"), loss)
+        optimizer.step(torch.autograd.grad(loss, optimizer.parameters), self.loss_log.is_halted)
+        if owner != "temperature":
+            getattr(self, owner).keep_length()
+
+    @torch.no_grad()
+    def move_targets(self, actors_turn: bool) -> None:
+        if not actors_turn and self.config.target_update == "with_actor":
+            return
+        torch._foreach_lerp_(*self._followers, self.config.tau)
+        if self.target_actor and self.actor.norms:  # running statistics are averages already
+            torch._foreach_copy_(list(self.target_actor.buffers()), list(self.actor.buffers()))
+
+    @functools.cached_property
+    def _followers(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The targets' parameters, and those that they follow."""
+        owners = ["critics", *(["actor"] if self.target_actor else [])]
+        targets, sources = (
+            [each for owner in owners for each in getattr(self, prefix + owner).parameters()]
+            for prefix in ("target_", "")
+        )
+        return targets, sources
+
+    def advance(self, descend: Callable[[bool], None]) -> None:
+        """Counts an update, whose arithmetic `descend` does: the method, or a replay of it."""
+        config = self.config
+        if config.final_lr_share != 1 and self.updates % _RATE_EVERY == 0:
+            self.set_rates()
+        actors_turn = (self.updates + 1) % config.policy_delay == 0
+        descend(actors_turn)
+        self.updates += 1
+        self._actors_moved |= actors_turn
+        if self.optimistic_actor and self.updates % config.optimistic_reset == 0:
+            self.optimistic_actor.load_state_dict(self.actor.state_dict())
+
+    def set_rates(self) -> None:
+        """They fall in a straight line, in small steps."""
+        done = (self.updates - self.updates % _RATE_EVERY) / (
+            self.config.lr_decay_updates or math.inf
+        )
+        share = 1 + (self.config.final_lr_share - 1) * min(done, 1)
+        for optimizer in self.optimizers.values():
+            optimizer.rate.fill_(optimizer.first_rate * share)
 
     def losses(self, unit: float = 1.0) -> Losses:
         """The latest, with the actors' if they have moved since the last call.
@@ -122,7 +201,8 @@ class Learner:
         """
         actors = self._actors_moved * (2 if self.optimistic_actor else 1)
         self._actors_moved = False
-        return self.loss_log.read(actors, unit)
+        critic = 1 if self.config.critic_atoms > 1 else unit**2
+        return self.loss_log.read([critic, *[unit] * (1 + actors)])
 
     @torch.no_grad()
     def rescale(self, values: float) -> None:
@@ -137,55 +217,25 @@ class Learner:
             if name.startswith("adam."):
                 tensor.zero_()
 
-    def _minimize(self, owner: str, loss: Tensor) -> None:
-        """Only the owner's parameters get a gradient, so an actor's loss never moves a critic."""
-        self.loss_log.note_loss(owner.removesuffix("s"), loss)
-        optimizer = self._optimizers[owner]
-        parameters = optimizer.param_groups[0]["params"]
-        for each, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
-            each.grad = gradient.contiguous()
-        optimizer.step()
-
-    @torch.no_grad()
-    def target_actions(self, next_inputs: Tensor, noise: Tensor) -> Tensor:
-        limit = self.config.target_noise_clip
-        smoothing = (noise * self.config.target_noise).clamp(-limit, limit)
-        return torch.clamp(self.target_actor(next_inputs) + smoothing, -1, 1)
-
-    @torch.no_grad()
-    def target_values(self, batch: Batch, noise: Tensor) -> Tensor:
-        actions = self.target_actions(batch.next_inputs, noise)
-        future: Tensor = self.target_critics(batch.next_critic_inputs, actions, self.members).amin(
-            0
-        )
-        values: Tensor = batch.returns * (self.config.reward_scale or 1) + batch.discounts * future
-        return values
-
-    @torch.no_grad()
-    def _move_targets(self) -> None:
-        targets: list[Tensor] = [*self.target_actor.parameters(), *self.target_critics.parameters()]
-        sources: list[Tensor] = [*self.actor.parameters(), *self.critics.parameters()]
-        torch._foreach_lerp_(targets, sources, self.config.tau)
-        # Running statistics are averages already.
-        for target, source in (
-            (self.target_actor, self.actor),
-            (self.target_critics, self.critics),
-        ):
-            for old, new in zip(target.buffers(), source.buffers(), strict=True):
-                old.copy_(new)
-
     def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint needs, by name. These are the live tensors, not copies."""
+        """All that a checkpoint needs, by name. They share the live tensors' memory."""
+        return {name: tensor.detach() for name, tensor in self._named_tensors().items()}
+
+    def changing_tensors(self) -> list[Tensor]:
+        """All that the update reads or writes, beside its batch."""
+        atoms = [self.values.atoms] if isinstance(self.values, CategoricalValues) else []
+        rates = [optimizer.rate for optimizer in self.optimizers.values()]
+        return [*self._named_tensors().values(), self.loss_log.values, *rates, *atoms]
+
+    def _named_tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        for owner in (*self._optimizers, "target_actor", "target_critics"):
-            tensors |= {
-                f"{owner}.{name}": each for name, each in getattr(self, owner).named_buffers()
-            }
-            for name, parameter in getattr(self, owner).named_parameters():
-                tensors[f"{owner}.{name}"] = parameter.detach()
-                if owner in self._optimizers:
-                    for key, value in self._optimizers[owner].state[parameter].items():
-                        tensors[f"adam.{owner}.{name}.{key}"] = value
+        for owner in ("actor", "critics", "optimistic_actor", "target_actor", "target_critics"):
+            if network := getattr(self, owner):
+                tensors |= network.state_dict(prefix=f"{owner}.", keep_vars=True)
+        if self.config.stochastic_actor:
+            tensors["temperature.log"] = self.log_temperature
+        for owner, optimizer in self.optimizers.items():
+            tensors |= {f"adam.{owner}.{name}": each for name, each in optimizer.tensors().items()}
         return tensors
 
     def _per_member(self) -> Iterator[tuple[str, Tensor]]:

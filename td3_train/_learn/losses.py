@@ -1,7 +1,8 @@
 """What an update reports."""
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,14 +36,10 @@ def _diverged(cause: str) -> DivergenceError:
     )
 
 
-def _expect_finite(name: str, loss: float) -> None:
-    if not math.isfinite(loss):
-        raise _diverged(f"the {name.removeprefix('optimistic_')} loss is {loss}")
-
-
-def _in_units(values: list[float], unit: float) -> list[float]:
-    """The critics' loss is a square."""
-    return values if unit == 1 else [values[0] * unit**2, *(each * unit for each in values[1:])]
+def _expect_finite(values: Sequence[float]) -> None:
+    for name, loss in zip(_NAMES, values, strict=False):
+        if not math.isfinite(loss):
+            raise _diverged(f"the {name.removeprefix('optimistic_')} loss is {loss}")
 
 
 class _Awaited(Losses):
@@ -66,54 +63,53 @@ class LossLog:
     """The latest losses, where they are computed. One that is not finite moves no weight."""
 
     def __init__(self, device: torch.device) -> None:
-        self._waits = not gpu.is_gpu(device)
-        self._values = torch.zeros(len(_NAMES) + 1, dtype=torch.float32, device=device)
-        *slots, halted = self._values.unbind()
-        self._slots = dict(zip(_NAMES, slots, strict=True))
-        # On a GPU this stops the optimisers, until the host has learnt of it.
-        self.halted = None if self._waits else halted
-        self._on_host = [math.nan] * len(_NAMES)
+        # The last is 1 from such a loss on, until the host has learnt of it.
+        self.values = torch.zeros(len(_NAMES) + 1, dtype=torch.float32, device=device)
+        self._on_host = None if gpu.is_gpu(device) else self.values.numpy()
         self._halts = 0
         self._watched: gpu.Download | None = None
 
+    @property
+    def is_halted(self) -> Tensor:
+        return self.values[-1] != 0
+
     def note(self, name: str, value: Tensor) -> None:
-        if self._waits:
-            self._on_host[_NAMES.index(name)] = value.item()
-        else:
-            self._slots[name].copy_(value.detach())
+        self.values[_NAMES.index(name)].copy_(value.detach())
 
     def note_loss(self, name: str, loss: Tensor) -> None:
         self.note(name, loss)
-        if self.halted is not None:
-            self.halted.masked_fill_(~self._slots[name].isfinite(), 1)
-        else:
-            _expect_finite(name, loss.item())
+        self.values[-1].masked_fill_(~loss.isfinite(), 1)
 
     def note_numbers(self, *values: float) -> None:
         """In the order of `Losses`, from the CPU."""
+        assert self._on_host is not None
         if not math.isfinite(sum(values)):
-            for name, value in zip(_NAMES, values, strict=False):
-                _expect_finite(name, value)
+            _expect_finite(values)
         self._on_host[: len(values)] = values
 
-    def read(self, actors: int, unit: float) -> Losses:
-        """With the losses of that many actors."""
-        if self.halted is None:
-            return Losses(*_in_units(self._on_host[: 2 + actors], unit))
+    def read(self, units: list[float]) -> Losses:
+        """The first few, each times its unit."""
+        if self._on_host is not None:
+            *values, was_halted = self._on_host.tolist()
+            if was_halted:
+                self._on_host[:] = 0
+                _expect_finite(values)
+                raise _diverged("a loss was NaN or infinite")
+            return Losses(*map(operator.mul, values, units))
         # A caller who never looks at the losses must hear of a halt too.
         if self._watched and self._watched.has_arrived():
             watched, self._watched = self._watched, None
             self._receive(watched, self._halts)
-        download, halts = gpu.Download(self._values), self._halts
+        download, halts = gpu.Download(self.values), self._halts
         self._watched = self._watched or download
-        return _Awaited.of(lambda: _in_units(self._receive(download, halts)[: 2 + actors], unit))
+        return _Awaited.of(lambda: list(map(operator.mul, self._receive(download, halts), units)))
 
     def _receive(self, download: gpu.Download, halts_before: int) -> list[float]:
         """The first to learn of a halt lifts it."""
         *values, was_halted = download.wait()
         if was_halted and halts_before == self._halts:
             self._halts, self._watched = self._halts + 1, None
-            self._values[-1].zero_()
+            self.values[-1].zero_()
         if was_halted:
             raise _diverged("a loss is NaN or infinite")
         return values

@@ -9,6 +9,7 @@ from td3_train._arrays import Rows
 from td3_train._data.experience import Experience
 from td3_train._learn.executor import CLASSIC, Executor
 from td3_train._learn.learner import Batch, Learner
+from td3_train._learn.threads import FreeCores
 
 
 class Group(NamedTuple):
@@ -18,8 +19,9 @@ class Group(NamedTuple):
     widths: list[int]
     activation: str
     rate: float
-    # For each weight and bias: its values, Adam's two moments, its target if any, and Adam's step.
+    # For each weight and bias: its values, Adam's two moments, and its target if any.
     tensors: list[tuple[Floats | None, ...]]
+    steps: Floats
 
 
 class NativeExecutor(Executor):
@@ -30,24 +32,26 @@ class NativeExecutor(Executor):
     def __init__(self, learner: Learner, experience: Experience, instruction_set: str = "") -> None:
         super().__init__(learner, experience)
         config = learner.config
-        arrays = {name: tensor.numpy() for name, tensor in learner.tensors().items()}
-        kinds = "{}", "adam.{}.exp_avg", "adam.{}.exp_avg_sq", "target_{}", "adam.{}.step"
+        arrays = self._arrays
+        kinds = "{}", "adam.{}.exp_avg", "adam.{}.exp_avg_sq", "target_{}"
 
-        def tensors(owner: str) -> list[tuple[Floats | None, ...]]:
+        def tensors(owner: str) -> tuple[list[tuple[Floats | None, ...]], Floats]:
             names = (name for name in arrays if name.startswith(f"{owner}."))
-            return [tuple(arrays.get(kind.format(name)) for kind in kinds) for name in names]
+            each = [tuple(arrays.get(kind.format(name)) for kind in kinds) for name in names]
+            return each, learner.optimizers[owner].steps.numpy()
 
         inputs, actions = learner.actor.layers[0][0].shape[1], len(learner.actor.layers[-1][1])
         widths = [inputs + actions, *config.critic_hidden, 1]
         critics = Group(
-            config.critics, widths, config.critic_activation, config.critic_lr, tensors("critics")
+            config.critics, widths, config.critic_activation, config.critic_lr, *tensors("critics")
         )
         widths = [inputs, *config.actor_hidden, actions]
         actors = [
-            Group(1, widths, config.actor_activation, config.actor_lr, tensors(owner))
+            Group(1, widths, config.actor_activation, config.actor_lr, *tensors(owner))
             for owner in list(ACTORS.values())[: 1 + config.optimistic_actor]
         ]
         settings = config.model_copy(update={"reward_scale": config.reward_scale or 1})
+        self._cores = FreeCores()
         self._executor = _update.Executor(settings, critics, actors, instruction_set)
 
     def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
@@ -55,7 +59,11 @@ class NativeExecutor(Executor):
         learner = self.learner
         columns = batch.inputs, batch.actions, batch.returns, batch.next_inputs, batch.discounts
         critic, q_value, actors = self._executor.descend(
-            columns, noise, learner.members, actors_turn, learner.config.threads
+            columns,
+            noise,
+            learner.members,
+            actors_turn,
+            learner.config.threads or self._cores.count(),
         )
         learner.loss_log.note_numbers(critic, q_value, *actors)
 

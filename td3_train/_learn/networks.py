@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from td3_train._actor.actor import BATCH_NORM_EPSILON
 from td3_train._config.schema import Config
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -16,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": functional.elu,
     "silu": functional.silu,
 }
+_MOMENTUM = 0.01
 
 
 def _uniform(shape: Sequence[int], inputs: int, random: torch.Generator) -> nn.Parameter:
@@ -26,58 +28,148 @@ def _uniform(shape: Sequence[int], inputs: int, random: torch.Generator) -> nn.P
 
 
 class _Layers(nn.Module):
-    def __init__(self, activation: str) -> None:
-        super().__init__()
-        self.activation = activation
-        # A plain list beside the registered parameters: indexing a ParameterList is slow.
-        self.layers: list[tuple[nn.Parameter, nn.Parameter]] = []
+    """With batch norm, a hidden layer's bias is added after it."""
 
-    def _add(self, weight: nn.Parameter, bias: nn.Parameter) -> None:
-        self.register_parameter(f"weight{len(self.layers)}", weight)
-        self.register_parameter(f"bias{len(self.layers)}", bias)
+    def __init__(self, activation: str, config: Config) -> None:
+        super().__init__()
+        self.activation, self._config = activation, config
+        # Plain lists beside the registered tensors: indexing a ParameterList is slow.
+        self.layers: list[tuple[nn.Parameter, nn.Parameter]] = []
+        # The gain, the running mean and the running variance of each layer that has batch norm.
+        self.norms: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._unit_length: list[Tensor] = []
+
+    def _add(self, weight: nn.Parameter, bias: nn.Parameter, is_hidden: bool) -> None:
+        number = len(self.layers)
+        self.register_parameter(f"weight{number}", weight)
+        self.register_parameter(f"bias{number}", bias)
         self.layers.append((weight, bias))
+        if is_hidden and self._config.batch_norm:
+            self.register_parameter(f"gain{number}", nn.Parameter(torch.ones_like(bias)))
+            self.register_buffer(f"mean{number}", torch.zeros_like(bias))
+            self.register_buffer(f"variance{number}", torch.ones_like(bias))
+
+    def place(self, device: torch.device) -> None:
+        """Moving a module replaces its buffers, so they are listed afterwards."""
+        self.to(device)
+        for number in range(len(self.layers) - 1 if self._config.batch_norm else 0):
+            gain, mean, variance = (
+                getattr(self, f"{name}{number}") for name in ("gain", "mean", "variance")
+            )
+            self.norms.append((gain, mean, variance))
+        self.keep_length()
+
+    @torch.no_grad()
+    def _make_orthogonal(self, layer: int, random: torch.Generator) -> None:
+        weight, bias = self.layers[layer]
+        for matrix in weight.view(-1, *weight.shape[-2:]):
+            nn.init.orthogonal_(matrix, generator=random)
+        bias.zero_()
+
+    @torch.no_grad()
+    def keep_length(self) -> None:
+        for weight in self._unit_length:
+            weight.mul_(weight.square().sum(1, keepdim=True).clamp_min(1e-16).rsqrt())
+
+
+def _batch_statistics(sums: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the rows. Unit weights on standardised inputs leave no large mean to cancel."""
+    mean = sums.mean(-2, keepdim=True)
+    return mean, (sums.square().mean(-2, keepdim=True) - mean.square()).clamp_min(0)
+
+
+def _normalized(sums: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    factor = gain * torch.rsqrt(variance + BATCH_NORM_EPSILON)
+    return torch.addcmul(bias - mean * factor, sums, factor)
 
 
 class ActorNetwork(_Layers):
-    """Inputs (B, F) to actions (B, M) in [-1, 1]. Weights are (outputs, inputs)."""
+    """Inputs (B, F) to the sums before the tanh (B, M). Weights are (outputs, inputs).
 
-    def __init__(self, widths: Sequence[int], activation: str, random: torch.Generator) -> None:
-        super().__init__(activation)
-        for inputs, outputs in pairwise(widths):
-            self._add(
-                _uniform((outputs, inputs), inputs, random), _uniform((outputs,), inputs, random)
-            )
+    A stochastic actor gives M more, for its deviations.
+    """
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def __init__(self, widths: Sequence[int], config: Config, random: torch.Generator) -> None:
+        super().__init__(config.actor_activation, config)
+        for number, (inputs, outputs) in enumerate(pairwise(widths)):
+            weight = _uniform((outputs, inputs), inputs, random)
+            self._add(weight, _uniform((outputs,), inputs, random), number + 2 < len(widths))
+            if config.weight_norm:
+                self._make_orthogonal(number, random)
+                self._unit_length.append(weight)
+
+    def forward(self, inputs: Tensor, learns: bool = False) -> Tensor:
+        """While it learns, batch norm uses the batch's statistics, and remembers them."""
         x, activate = inputs, ACTIVATIONS[self.activation]
-        for weight, bias in self.layers[:-1]:
-            x = activate(functional.linear(x, weight, bias))
-        return torch.tanh(functional.linear(x, *self.layers[-1]))
+        for depth, (weight, bias) in enumerate(self.layers[:-1]):
+            x = functional.linear(x, weight, None if self.norms else bias)
+            if self.norms:
+                gain, *running = self.norms[depth]
+                statistics = _batch_statistics(x) if learns else running
+                for old, new in zip(running, statistics, strict=True) if learns else ():
+                    old.lerp_(new.detach()[0], _MOMENTUM)
+                x = _normalized(x, gain, bias, *statistics)
+            x = activate(x)
+        return functional.linear(x, *self.layers[-1])
 
 
 class Critics(_Layers):
-    """Inputs and actions to values (members, B). Weights are (members, inputs, outputs)."""
+    """Inputs and actions (B, C) to (members, B, atoms). Weights are (members, inputs, outputs)."""
 
     def __init__(self, widths: Sequence[int], config: Config, random: torch.Generator) -> None:
-        super().__init__(config.critic_activation)
-        self._standardizes, count = config.critic_layer_norm, config.critics
-        for inputs, outputs in pairwise(widths):
-            weight = _uniform((count, inputs, outputs), inputs, random)
-            bias = _uniform((count, 1, outputs), inputs, random)
+        super().__init__(config.critic_activation, config)
+        for number, (inputs, outputs) in enumerate(pairwise(widths)):
+            weight = _uniform((config.critics, inputs, outputs), inputs, random)
+            bias = _uniform((config.critics, 1, outputs), inputs, random)
+            self._add(weight, bias, is_hidden := number + 2 < len(widths))
+            # A single value needs room to grow, which a distribution over fixed atoms does not.
+            has_unit_length = config.weight_norm and (is_hidden or config.critic_atoms > 1)
+            self._unit_length += [weight] * has_unit_length
             if config.critic_init == "normal":
                 nn.init.normal_(weight, std=1 / (2 * math.sqrt(inputs)), generator=random)
                 nn.init.zeros_(bias)
-            self._add(weight, bias)
+            elif has_unit_length:
+                self._make_orthogonal(number, random)
 
-    def forward(self, inputs: Tensor, actions: Tensor, members: Sequence[int]) -> Tensor:
-        x = torch.cat([inputs, actions], dim=1).expand(len(members), -1, -1)
-        for depth, (weight, bias) in enumerate(self.layers):
-            if depth and self._standardizes:
+    def forward(
+        self,
+        pairs: Tensor,
+        members: Sequence[int],
+        beside: Tensor | None = None,
+        learns: bool = False,
+    ) -> Tensor:
+        """Batch norm uses the statistics of `pairs` and `beside` together, or its running ones.
+
+        Apart, the current and the next pairs would be normalised differently, and values diverge.
+        """
+        is_joint = beside is not None and bool(self.norms)
+        x = torch.cat([pairs, beside]) if beside is not None and is_joint else pairs
+        x = x.expand(len(members), -1, -1)
+        *hidden, last = ([_chosen(each, members) for each in layer] for layer in self.layers)
+        for depth, (weight, bias) in enumerate(hidden):
+            x = torch.bmm(x, weight) if self.norms else torch.baddbmm(bias, x, weight)
+            if self.norms:
+                gain, *running = self.norms[depth]
+                statistics = (
+                    _batch_statistics(x) if is_joint else [_chosen(r, members) for r in running]
+                )
+                for old, new in zip(running, statistics, strict=True) if learns else ():
+                    _follow(old, new.detach(), members)
+                # Of the last hidden layer, only the statistics need the other rows.
+                x = x[:, : len(pairs)] if depth + 1 == len(hidden) else x
+                x = _normalized(x, _chosen(gain, members), bias, *statistics)
+            if self._config.critic_layer_norm:
                 x = functional.layer_norm(x, x.shape[2:])
-            if depth:
-                x = ACTIVATIONS[self.activation](x)
-            x = torch.baddbmm(_chosen(bias, members), x, _chosen(weight, members))
-        return x.squeeze(2)
+            x = ACTIVATIONS[self.activation](x)
+        return torch.baddbmm(last[1], x, last[0])
+
+
+def _follow(running: Tensor, batch: Tensor, members: Sequence[int]) -> None:
+    if len(members) == len(running):
+        running.lerp_(batch, _MOMENTUM)
+        return
+    for place, member in enumerate(members):
+        running[member].lerp_(batch[place], _MOMENTUM)
 
 
 def _chosen(stacked: Tensor, members: Sequence[int]) -> Tensor:

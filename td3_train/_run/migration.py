@@ -25,7 +25,13 @@ def _windows(checkpoint: "Checkpoint", envs: list[int], inputs: int, actions: in
             )
             returns[slot, age] = float(step[inputs + actions]) + gamma * returns[slot, age - 1]
             held[slot] += 1
-    parts = {"starts": starts, "ends": ends, "returns": returns, "held": held}
+    parts = {
+        "starts": starts,
+        "ends": ends,
+        "returns": returns,
+        "held": held,
+        "so_far": np.zeros(count),
+    }
     return {f"windows.{name}": array for name, array in parts.items()}
 
 
@@ -46,6 +52,7 @@ def _agent(checkpoint: "Checkpoint", agent: dict[str, Any]) -> "Arrays":
         arrays[f"{new}.has_past"] = np.array([old in each for each in episodes], bool)
     arrays["explorer.noise"] = stacked("noise", actions, np.float64)
     arrays["explorer.turns"] = np.array([turns.get(env, 0) for env in envs], np.intp)
+    arrays["explorer.holds"] = np.zeros(len(envs), np.intp)
     # Of its one data file, only the number of rows is known.
     datasets = [{"rows": agent["logged"]}] if agent["logged"] else []
     agent |= {"envs": envs, "last_batch": 1, "datasets": datasets}

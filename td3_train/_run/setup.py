@@ -179,8 +179,6 @@ class Setup:
                 f"The actor sees {listing(interface.actor_observations.places)}, and the critics "
                 f"{listing(critics)}"
             )
-        if state.notice:
-            say(state.notice)
 
     def _read(self, files: Sequence[Path], state: AgentState) -> None:
         """A file that was read before may be gone by now: the checkpoint has its rows."""
@@ -248,7 +246,7 @@ class Setup:
         else:
             collector = Collector(envs, state.act, config.seed, config.replay_episode)
             loop = Loop(state, collector, judges, best, *around)
-        state.reviewer.say = self.reporter.say
+        state.reviewer.say = state.executor.say = self.reporter.say
         state.reviewer.otherwise = [_UNSCALED] * (config.normalize_observations is None)
         return loop
 

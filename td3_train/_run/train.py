@@ -1,14 +1,13 @@
 """`train`: sets up a new or resumed run, and hands it to the loop."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
@@ -19,6 +18,7 @@ from td3_train._config.schema import Config, first_update
 from td3_train._config.settings import PathLike, Settings, as_paths, gather, resolve
 from td3_train._envs.forms import is_env
 from td3_train._envs.make import absolute_name, short_name
+from td3_train._learn.threads import torch_threads
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
 from td3_train._run.live_folder import LiveFolder
@@ -89,7 +89,7 @@ def train(
         folder.write(run_folder.remove_leftovers)
         folder.write(lambda place: write_config(place / run_folder.CONFIG, agent.config))
         folder.write(lambda place: run_folder.record_versions(place, agent.steps))
-        with _torch_threads(agent.config.threads):
+        with torch_threads(agent.config.threads or 1):
             loop.run(callback)
     if agent.updates == 0:
         warnings.warn(
@@ -122,13 +122,3 @@ def _default_folder(config: Config, own_env: "EnvSource | None") -> Path:
         else getattr(own_env, "__name__", type(inner).__name__)
     )
     return run_folder.default_folder(f"{name}-{config.preset}-seed{config.seed}")
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -34,12 +34,12 @@ _TASK = ray.remote(max_calls=1, max_retries=3)(run_trial)
 
 def bundles_for(config: Config, cpus: float | None, gpus: float | None) -> Bundles:
     """A trial's resources, and then its workers'. None stands for what its settings need."""
-    cpus = config.threads if cpus is None else cpus
+    cpus = (config.threads or 1) if cpus is None else cpus
     gpus = float(config.device == "cuda") if gpus is None else gpus
     for name, amount in ("--cpus", cpus), ("--gpus", gpus):
         if not 0 <= amount < 1e6 or 0 < amount < 0.01 or (amount > 1 and amount % 1):
             raise UsageError(f"{name} is a whole number or a share of one, not {amount:g}")
-    if config.threads > math.ceil(cpus):
+    if (config.threads or 1) > math.ceil(cpus):
         raise UsageError(f"threads is {config.threads}, and --cpus only {cpus:g}. Raise --cpus")
     if config.device.startswith("cuda:") or (config.device == "cuda" and not gpus):
         raise UsageError("Ray chooses each trial's GPU. Use --device cuda, with --gpus above 0")

@@ -10,8 +10,6 @@ from gymnasium.spaces import Box, Dict
 from td3_train import Agent, Config
 from td3_train._agent.agent import state_of
 from td3_train._arrays import gpu
-from td3_train._learn import networks
-from td3_train._learn.cuda_graph import CudaGraphExecutor
 from td3_train._learn.native import NativeExecutor
 
 
@@ -22,61 +20,48 @@ def learn(agent):
     return losses
 
 
-@pytest.mark.parametrize("executor", [NativeExecutor, CudaGraphExecutor])
-def test_a_setting_that_an_executor_has_never_heard_of_is_not_ignored(executor):
+def test_a_setting_that_an_executor_has_never_heard_of_is_not_ignored():
     class Newer(Config):
         dropout: float = 0
         loss: str = "squared"
 
     interface = state_of(small_agent()).interface
-    assert executor.lacks(Newer(), interface) == []
-    assert executor.lacks(Newer(dropout=0.1, loss="cosh"), interface) == [
+    assert NativeExecutor.lacks(Newer(), interface) == []
+    assert NativeExecutor.lacks(Newer(dropout=0.1, loss="cosh"), interface) == [
         "loss = 'cosh'",
         "dropout = 0.1",
     ]
 
 
-@pytest.mark.parametrize("executor", [NativeExecutor, CudaGraphExecutor])
-def test_an_executor_names_only_settings_that_exist(executor):
-    assert executor.supports.keys() <= Config.model_fields.keys()
+def test_an_executor_names_only_settings_that_exist():
+    assert NativeExecutor.supports.keys() <= Config.model_fields.keys()
 
 
-def test_what_the_cpp_executor_lacks_goes_to_torch_saying_so(capsys):
-    agent = small_agent(Dict(policy=Box(0, 1, (1,)), critic=Box(0, 1, (1,))))
-    assert "runs in torch: the C++ executor lacks critics that see other" in capsys.readouterr().err
-    assert state_of(agent).executor.name == "torch"
+@pytest.mark.parametrize("settings", [{}, {"actor_observations": "*", "batch_norm": True}])
+def test_what_the_cpp_executor_lacks_is_left_to_the_python_update(settings):
+    agent = small_agent(Dict(policy=Box(0, 1, (1,)), critic=Box(0, 1, (1,))), **settings)
+    assert state_of(agent).executor.name == "compiled"
 
 
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta")]
 )
 @pytest.mark.parametrize("executor", ["auto", "torch"])
-def test_the_callers_modes_of_torch_change_nothing(mode, executor):
+@pytest.mark.parametrize("preset", ["td3", "strong"])
+def test_the_callers_modes_of_torch_change_nothing(mode, executor, preset):
     results = []
     for context in (mode, nullcontext):
         with context():
-            results.append(learn(small_agent(executor=executor)))
+            results.append(learn(small_agent(preset=preset, executor=executor)))
     assert results[0] == results[1]
 
 
-def test_running_statistics_reach_the_targets_and_the_checkpoint(monkeypatch, tmp_path):
-    make = networks.Critics.__init__
-
-    def with_statistics(critics, *arguments):
-        make(critics, *arguments)
-        critics.register_buffer("mean", torch.zeros(2, 3))
-
-    monkeypatch.setattr(networks.Critics, "__init__", with_statistics)
-    agent = small_agent(executor="torch")
-    state_of(agent).learner.critics.mean += 7
-    learn(agent)
+def test_running_statistics_reach_the_target_actor_and_the_checkpoint(tmp_path):
+    learn(agent := small_agent(batch_norm=True))
     agent.save(tmp_path / "agent.safetensors")
     learner = state_of(Agent.load(tmp_path / "agent.safetensors")).learner
-    assert (
-        learner.critics.mean.unique().tolist()
-        == learner.target_critics.mean.unique().tolist()
-        == [7]
-    )
+    assert learner.actor.mean0.any()
+    assert torch.equal(learner.actor.mean0, learner.target_actor.mean0)
 
 
 def test_a_gpu_for_which_torch_has_no_kernels_yields_to_the_cpu(monkeypatch, capsys):

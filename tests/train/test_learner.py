@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from agents import box, set_output, small_agent, stored
+from agents import box, set_output, small_agent
 from gymnasium.spaces import Box
 from torch import nn
 
@@ -38,7 +38,7 @@ VARIANTS = {
     "compact": {"widths": (256, 128), "critic_widths": (256, 128), "lr": 1e-3},
     "ddpg": {"critics": 1, "noise": 0, "delay": 1},
     "oparl": {"critics": 5, "critic_activation": nn.SiLU, "oparl": True},
-    "strong": {"layer_norm": True},
+    "layer norm": {"layer_norm": True},
 }
 
 
@@ -124,7 +124,8 @@ def test_each_preset_updates_as_published(preset, executor):
     agent = Agent(
         Box(-9, 9, (3,)),
         box([-2, 0], [2, 10]),
-        preset,
+        preset.replace("layer norm", "td3"),
+        critic_layer_norm=s["layer_norm"],
         buffer_size=1000,
         device="cpu",
         executor=executor,
@@ -180,20 +181,14 @@ def test_layer_norm_takes_out_a_layers_scale_and_offset(executor):
     assert first == pytest.approx(second, rel=1e-3)
 
 
-def test_strong_deploys_the_same_actor_and_sums_three_rewards():
-    strong, plain = small_agent(preset="strong"), small_agent()
-    torch.testing.assert_close(*(state_of(a).learner.actor.state_dict() for a in (strong, plain)))
-    for step, reward in enumerate([1, 10, 100]):
-        strong.observe([step], [0], reward, [step + 1], False, False)
-    _, _, returns, next_features, discounts = stored(strong)
-    assert next_features == [[3]]
-    assert [*returns, *discounts] == pytest.approx([1 + 9.9 + 98.01, 0.99**3])
-
-
 def sampled_targets(agent):
     state = state_of(agent)
     batch = state.executor.batch(state.experience.buffer.take([0] * 4), None)
-    return state.learner.target_values(Batch(*map(torch.tensor, batch)), torch.zeros(4, 1)).tolist()
+    targets, values = [], state.learner.values
+    values.loss = lambda outputs, target: targets.append(target) or 0 * outputs.sum()
+    state.learner.learn_values(Batch(*map(torch.tensor, batch)), torch.zeros(4, 1))
+    del values.loss
+    return targets[0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -225,7 +220,7 @@ def test_t5_target_noise_is_per_row_and_dimension_and_stays_in_bounds(monkeypatc
     )
     agent.observe([0], [0, 0, 0], 1.0, [1], False, False)
     agent.update()
-    unit = seen[0].numpy()
+    unit = seen[0][0].numpy()
     np.testing.assert_allclose([unit.min(0), unit.max(0)], [[0.1] * 3, [1] * 3], atol=1e-6)
     np.testing.assert_allclose(np.median(unit, axis=0), 0.6, atol=0.04)
     np.testing.assert_allclose(np.corrcoef(unit.T), np.eye(3), atol=0.08)

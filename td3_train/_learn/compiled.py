@@ -1,0 +1,104 @@
+"""The learner's own update, traced and compiled for the CPU."""
+
+import copy
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from td3_train._arrays import Rows
+from td3_train._config.schema import first_update
+from td3_train._data.experience import Experience
+from td3_train._learn.compiler import Compiled, compile_function
+from td3_train._learn.executor import Executor
+from td3_train._learn.learner import Batch, Learner
+from td3_train._learn.products import fastest_product
+from td3_train._learn.threads import torch_threads
+
+# Compiling takes as long as some thousands of eager updates. A loop of one's own seldom says how
+# long it will run, so the first are always eager. Neither depends on the cache, so runs repeat.
+_WORTH_COMPILING, _EAGER_AT_FIRST = 8000, 500
+# Each takes a compilation, and `choose_critics` may be called with ever new members.
+_MOST_CHOICES = 2
+
+Phase = Callable[[Learner, Batch, Tensor], None]
+
+
+class CompiledExecutor(Executor):
+    name = "compiled"
+
+    def __init__(self, learner: Learner, experience: Experience) -> None:
+        super().__init__(learner, experience)
+        config = learner.config
+        planned = (config.steps - first_update(config)) * config.updates_per_step
+        self._from: float = _EAGER_AT_FIRST if planned >= _WORTH_COMPILING else np.inf
+        self._from = 0 if config.executor == "compiled" else self._from
+        # A single value needs all of float32: it is large beside the differences between actions.
+        self.product = fastest_product(may_round=config.critic_atoms > 1)
+        self._live = learner.changing_tensors()
+        self._inputs: list[Tensor] = []
+        self._batch: list[Rows] = []
+        self._phases: dict[tuple[int, ...], list[Compiled]] = {}
+
+    def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
+        with torch_threads(self.learner.config.threads or 1):
+            self._run(batch, noise, actors_turn)
+
+    def _run(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
+        """As `Learner.descend`."""
+        learner = self.learner
+        is_ours = learner.updates >= self._from and len(noise) == learner.config.batch_size
+        if not (
+            is_ours and (phases := self._phases.get(learner.members) or self._prepare(batch, noise))
+        ):
+            return super()._descend(batch, noise, actors_turn)
+        for own, given in zip(self._batch, (*batch, noise), strict=True):
+            own[...] = given
+        for phase in phases[: 1 + actors_turn]:
+            phase(self._inputs)
+        learner.move_targets(actors_turn)
+
+    @torch.inference_mode(False)
+    def _prepare(self, batch: Batch, noise: Rows) -> list[Compiled]:
+        if len(self._phases) == _MOST_CHOICES:
+            return []
+        self._batch = self._batch or [np.array(each, order="C") for each in (*batch, noise)]
+        self._inputs = [
+            *(each.detach() for each in self._live),
+            *map(torch.from_numpy, self._batch),
+        ]
+        notices = ["Compiling the update for this processor. It takes a minute, once"]
+        try:
+            self._phases[self.learner.members] = phases = [
+                compile_function(
+                    self._of_tensors(phase),
+                    self._inputs,
+                    self.product,
+                    lambda: notices and self.say(notices.pop()),
+                )
+                for phase in (Learner.learn_values, Learner.learn_actions)
+            ]
+        except Exception as error:  # most often, there is no C++ compiler
+            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
+            warnings.warn(
+                f"the update could not be compiled, and stays in eager torch, which is several "
+                f"times slower ({cause})",
+                stacklevel=2,
+            )
+            self._from = np.inf
+            return []
+        return phases
+
+    def _of_tensors(self, phase: Phase) -> Callable[..., Tensor]:
+        def function(*inputs: Tensor) -> Tensor:
+            *batch, noise = inputs[len(self._live) :]
+            stand_ins = {
+                id(live): given.detach().requires_grad_(live.requires_grad)
+                for live, given in zip(self._live, inputs, strict=False)
+            }
+            phase(copy.deepcopy(self.learner, stand_ins), Batch(*batch), noise)
+            return noise.new_zeros(())  # a graph needs a result
+
+        return function
