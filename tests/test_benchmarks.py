@@ -7,7 +7,7 @@ import pytest
 from benchmarks.latency import networks, peers
 from benchmarks.latency.race import Call, Condition, DisagreementError, expect_agreement, race
 from benchmarks.scores import report
-from benchmarks.scores.curves import Run, read
+from benchmarks.scores.curves import Curve, Run, add, read
 
 
 @pytest.fixture(params=["relu", "elu"])
@@ -63,26 +63,27 @@ def test_all_get_the_same_rows_in_turns_and_the_warm_up_is_not_counted():
     assert (figures["a"]["median"], figures["b"]["max"]) == (3, 5)
 
 
-def test_the_gain_is_a_geometric_mean_at_equal_steps_without_the_held_out_env():
-    gains = {"HalfCheetah-v5": 1, "Hopper-v5": 2, "Walker2d-v5": 4, "Ant-v5": 9}
-    curves = {Run("td3", env, 0): [100] * 10 + [999] * 20 for env in gains}
-    curves |= {Run("strong", env, 0): [0] * 9 + [100 * gain] for env, gain in gains.items()}
-    curves[Run("td3", "Hopper-v5", 100)] = [999] * 10  # of the selection
-    assert report.gain_table(curves).splitlines()[-2:] == [
-        "| Their geometric mean | 2.00 | 0.67 |",
-        "| Ant-v5, held out | 9.00 | 3.00 |",
-    ]
+def test_returns_are_compared_at_equal_steps():
+    curves = {
+        Run("td3", "Hopper-v5", s): Curve([0] * 9 + [100 * s] + [999] * 20, []) for s in (1, 3)
+    }
+    row = report.returns_table(curves, 100_000).splitlines()[-1]
+    assert row.startswith("| Hopper-v5 | `td3` | 100, 300 | 200 ± 100 | 660 |")
 
 
-def test_a_trial_is_judged_on_its_own_seeds_and_only_when_it_is_complete():
-    gains = {"HalfCheetah-v5": 1, "Hopper-v5": 2, "Walker2d-v5": 4}
-    curves = {Run("td3", env, 0): [100] * 10 + [999] * 20 for env in gains}
-    for seed, share in {0: 999, 3: 50, 4: 100, 5: 150}.items():
-        for env, gain in gains.items():
-            curves[Run("td3+norm+3step+inputs", env, seed)] = [0] * 9 + [share * gain]
-    assert report.trials_table(curves).splitlines()[2:] == [
-        "| `td3+norm+3step+inputs` | 3 to 5 | 50, 100, 150 | 100, 200, 300 | 200, 400, 600 "
-        "| 2.00 | 0.67 |"
+def test_a_peer_is_timed_to_the_return_with_which_strong_ends(tmp_path):
+    curves = {
+        Run("strong", "Hopper-v5", 0): Curve([900, 100], [5, 10]),
+        Run("strong", "Hopper-v5", 1): Curve([0, 300], [10, 20]),
+        Run("SBX's A", "Hopper-v5", 0): Curve([199, 200, 500], [30, 60, 90]),
+        Run("SBX's B", "Hopper-v5", 0): Curve([150, 50], [300, 600]),
+    }
+    for run, curve in curves.items():
+        add(tmp_path / "record.csv", run, curve, tmp_path / "lock")
+    assert report.race_table(read(tmp_path / "record.csv")).splitlines()[2:] == [
+        "| Hopper-v5 | `strong` | 100,000 | 15 | 200 |",
+        "|  | SBX's A | 20,000 | 60 | 200 |",
+        "|  | SBX's B | 20,000 | 600 | 150 |",
     ]
 
 

@@ -1,4 +1,4 @@
-"""The record of finished runs: one row of CSV for each run, with its return at each evaluation."""
+"""The record of finished runs: rows of CSV with the return and the time at each evaluation."""
 
 import csv
 import io
@@ -13,35 +13,45 @@ EVAL_EVERY = 10_000
 
 
 class Run(NamedTuple):
-    variant: str
+    # A preset, or a peer's algorithm.
+    learner: str
     env: str
     seed: int
 
 
-# The mean return after EVAL_EVERY steps, after twice as many, and so on.
-Curves = dict[Run, list[float]]
+class Curve(NamedTuple):
+    """After EVAL_EVERY steps, after twice as many, and so on."""
+
+    returns: list[float]
+    # Since the start. Empty for a run that was not timed on the record's processor.
+    seconds: list[float]
+
+
+Curves = dict[Run, Curve]
 
 
 def read(path: Path) -> Curves:
-    if not path.exists():
-        return {}
-    _, *rows = csv.reader(path.read_text().splitlines())
-    return {
-        Run(variant, env, int(seed)): [float(cell) for cell in cells if cell]
-        for variant, env, seed, *cells in rows
-    }
+    curves: Curves = {}
+    _, *rows = csv.reader(path.read_text().splitlines()) if path.exists() else [[]]
+    for learner, env, seed, measure, *cells in rows:
+        curve = curves.setdefault(Run(learner, env, int(seed)), Curve([], []))
+        getattr(curve, measure).extend(float(cell) for cell in cells if cell)
+    return curves
 
 
-def add(path: Path, run: Run, returns: list[float], lock: Path) -> None:
+def add(path: Path, run: Run, curve: Curve, lock: Path) -> None:
     with FileLock(lock):
-        _write(path, read(path) | {run: returns})
+        _write(path, read(path) | {run: curve})
 
 
 def _write(path: Path, curves: Curves) -> None:
-    longest = max(map(len, curves.values()))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*Run._fields, *(EVAL_EVERY * (i + 1) for i in range(longest))])
-    for run, returns in sorted(curves.items()):
-        writer.writerow([*run, *map(round, returns), *[""] * (longest - len(returns))])
+    longest = max(len(curve.returns) for curve in curves.values())
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow([*Run._fields, "measure", *(EVAL_EVERY * (i + 1) for i in range(longest))])
+    for run, curve in sorted(curves.items()):
+        for measure, values in zip(curve._fields, curve, strict=True):
+            if values:
+                writer.writerow(
+                    [*run, measure, *map(round, values), *[""] * (longest - len(values))]
+                )
     write_atomically(path, text.getvalue().encode())

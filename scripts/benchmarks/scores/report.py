@@ -2,137 +2,115 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
 from benchmarks._shared import save_chart
-from benchmarks.scores.curves import EVAL_EVERY, Curves, Run
-from benchmarks.scores.published import AUTHORS, OTHERS
-from benchmarks.scores.runs import EARLY, HELD_OUT_ENV, SEEDS, TRIALS, TUNING_ENVS, VARIED
+from benchmarks.scores.curves import EVAL_EVERY, Curve, Curves
+from benchmarks.scores.published import PUBLISHED, task_of
+from benchmarks.scores.runs import EARLY, PEER
 
-# A run of the selection is judged by its last three evaluations, and none counts below this.
-_JUDGED, _FLOOR = 3, 100
-_GAINS = f"At {EARLY:,} steps | Over the last {_JUDGED} evaluations"
+_MARKERS = dict(zip(PUBLISHED[EARLY], "o^sD", strict=True))
 
 
-def _by_preset(curves: Curves) -> dict[tuple[str, str], NDArray[np.float64]]:
-    """By env and preset: a row for each seed."""
+def _grouped(curves: Curves) -> dict[tuple[str, str], list[Curve]]:
+    """By env and learner: one for each seed."""
     grouped = defaultdict(list)
     for run, curve in sorted(curves.items()):
-        if run.seed in SEEDS and "+" not in run.variant:
-            grouped[run.env, run.variant].append(curve)
-    return {key: np.array(grouped[key]) for key in sorted(grouped)}
+        grouped[run.env, run.learner].append(curve)
+    return dict(sorted(grouped.items()))
 
 
-def returns_table(curves: Curves) -> str:
-    lines = [
-        "| Env | Preset | Steps | By seed | Mean ± deviation | TD3's authors | Others |",
-        "|---" * 7 + "|",
-    ]
-    for (env, preset), rows in _by_preset(curves).items():
-        for steps, (mean, deviation) in AUTHORS[env].items():
-            if steps > EVAL_EVERY * rows.shape[1]:
-                continue
-            ours = rows[:, steps // EVAL_EVERY - 1]
-            each = ", ".join(f"{value:.0f}" for value in ours)
-            spread = f"{ours.mean():.0f} ± {ours.std():.0f}"
-            others = ", ".join(
-                f"{name} {returns[env]}" for (name, at), returns in OTHERS.items() if at == steps
-            )
-            published = f"{mean} ± {deviation} | {others}" if preset == "td3" else "|"
-            lines.append(f"| {env} | `{preset}` | {steps:,} | {each} | {spread} | {published} |")
-    return "\n".join(lines)
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
 
-def _gains(rows: NDArray[np.float64], plain: NDArray[np.float64]) -> NDArray[np.float64]:
-    """One mean return over the other: at the early mark, and over the evaluations up to it."""
-    last = EARLY // EVAL_EVERY
-    spans = (slice(last - n, last) for n in (1, _JUDGED))
-    return np.array([rows[:, span].mean() / plain[:, span].mean() for span in spans])
-
-
-def gain_table(curves: Curves) -> str:
-    """`strong`'s mean return over `td3`'s."""
-    grouped = _by_preset(curves)
-    gains = {
-        env: _gains(rows, grouped[env, "td3"])
-        for (env, preset), rows in grouped.items()
-        if preset == "strong" and (env, "td3") in grouped
-    }
-    rows = {env: gains[env] for env in TUNING_ENVS if env in gains}
-    if len(rows) == len(TUNING_ENVS):
-        rows["Their geometric mean"] = np.exp(np.log(list(rows.values())).mean(0))
-    if HELD_OUT_ENV in gains:
-        rows[f"{HELD_OUT_ENV}, held out"] = gains[HELD_OUT_ENV]
-    head = f"| Env | {_GAINS} |\n|---|---|---|"
-    return "\n".join([head, *(f"| {name} | {a:.2f} | {b:.2f} |" for name, (a, b) in rows.items())])
-
-
-def trials_table(curves: Curves) -> str:
-    """Each complete trial's returns by seed, and the geometric mean of its gains over `td3`."""
-    grouped = _by_preset(curves)
-    lines = [f"| Variant | Seeds | {' | '.join(TUNING_ENVS)} | {_GAINS} |", "|---" * 7 + "|"]
-    for variant, seeds in TRIALS:
-        try:
-            by_env = [np.array([curves[Run(variant, e, s)] for s in seeds]) for e in TUNING_ENVS]
-            plain = [grouped[env, "td3"] for env in TUNING_ENVS]
-        except KeyError:
+def returns_table(curves: Curves, steps: int) -> str:
+    rows, last_env, published = [], "", PUBLISHED[steps]
+    for (env, learner), seeds in _grouped(curves).items():
+        ours = [each for curve in seeds for each in curve.returns[steps // EVAL_EVERY - 1 :][:1]]
+        if learner.startswith(PEER) or not ours:
             continue
-        returns = (", ".join(f"{value:.0f}" for value in rows[:, -1]) for rows in by_env)
-        gains = np.exp(np.log(list(map(_gains, by_env, plain))).mean(0))
-        cells = f"`{variant}`", f"{seeds[0]} to {seeds[-1]}", *returns, *map("{:.2f}".format, gains)
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        spread = f"{np.mean(ours):.0f}" + f" ± {np.std(ours):.0f}" * (len(ours) > 1)
+        theirs = [
+            str(each.get(task_of(env), "")) * (env != last_env) for each in published.values()
+        ]
+        by_seed = ", ".join(f"{value:.0f}" for value in ours)
+        rows.append([env * (env != last_env), f"`{learner}`", by_seed, spread, *theirs])
+        last_env = env
+    return _table([f"At {steps:,} steps", "Preset", "By seed", "Mean", *published], rows)
 
 
-def effects_table(curves: Curves, seeds: range) -> str:
-    """Of one round, by least squares on the log of the return, with a level for each env."""
-    parts = VARIED[seeds]
-    runs = [run for run in curves if run.seed in seeds]
-    if missing := len(seeds) * len(TUNING_ENVS) - len(runs):
-        return f"The round on the seeds {seeds[0]} to {seeds[-1]} lacks {missing} runs."
-    has = np.array([[part in run.variant.split("+") for part in parts] for run in runs])
-    is_in = np.array([[run.env == env for env in TUNING_ENVS] for run in runs])
-    design = np.hstack([has, is_in]).astype(float)
-    scores = np.log(np.maximum([np.mean(curves[run][-_JUDGED:]) for run in runs], _FLOOR))
-    effects, (residue,), *_ = np.linalg.lstsq(design, scores)
-    freedom = len(runs) - design.shape[1]
-    errors = np.sqrt(residue / freedom * np.diag(np.linalg.inv(design.T @ design)))
-    lines = [
-        f"| Part | Factor | ± a standard error | {' | '.join(TUNING_ENVS)} |",
-        "|---" * 6 + "|",
-    ]
-    for part, on, effect, error in zip(parts, has.T, effects, errors, strict=False):
-        low, middle, high = np.exp([effect - error, effect, effect + error])
-        by_env = (scores[env & on].mean() - scores[env & ~on].mean() for env in is_in.T)
-        cells = " | ".join(f"{np.exp(each):.2f}" for each in by_env)
-        lines.append(f"| {part} | {middle:.2f} | {low:.2f} to {high:.2f} | {cells} |")
-    return "\n".join(lines)
+def race_table(curves: Curves) -> str:
+    """In the envs that a peer has run: the time to the mean return with which `strong` ends."""
+    grouped, rows = _grouped(curves), []
+    for env in dict.fromkeys(env for env, learner in grouped if learner.startswith(PEER)):
+        if not (timed := [curve for curve in grouped.get((env, "strong"), ()) if curve.seconds]):
+            continue
+        goal, seconds = np.mean([[curve.returns[-1], curve.seconds[-1]] for curve in timed], 0)
+        rows.append([env, "`strong`", f"{EARLY:,}", f"{seconds:.0f}", f"{goal:.0f}"])
+        for (other, learner), (curve, *_) in grouped.items():
+            if other == env and learner.startswith(PEER):
+                end = next(
+                    (i for i, r in enumerate(curve.returns, 1) if r >= goal), len(curve.returns)
+                )
+                best = max(curve.returns[:end])
+                rows.append(
+                    [
+                        "",
+                        learner,
+                        f"{end * EVAL_EVERY:,}",
+                        f"{curve.seconds[end - 1]:.0f}",
+                        f"{best:.0f}",
+                    ]
+                )
+    return _table(["Env", "Learner", "Steps", "Seconds", "Return"], rows) if rows else ""
 
 
 def tables(curves: Curves) -> list[str]:
-    rounds = (effects_table(curves, seeds) for seeds in VARIED)
-    return [returns_table(curves), gain_table(curves), *rounds, trials_table(curves)]
+    return [*(returns_table(curves, steps) for steps in PUBLISHED), race_table(curves)]
 
 
 def draw(curves: Curves, path: Path) -> None:
-    grouped = _by_preset(curves)
-    envs = [env for env in AUTHORS if any(env == each for each, _ in grouped)]
-    presets = sorted({preset for _, preset in grouped}, reverse=True)
-    figure = Figure(figsize=(max(3.2 * len(envs), 5), 3.2), layout="constrained")
-    panels = dict(zip(envs, figure.subplots(1, len(envs), squeeze=False)[0], strict=True))
-    for (env, preset), rows in grouped.items():
-        steps, color = EVAL_EVERY * np.arange(1, rows.shape[1] + 1), f"C{presets.index(preset)}"
-        panels[env].plot(steps / 1000, rows.mean(0), color=color, label=preset)
-        panels[env].fill_between(steps / 1000, rows.min(0), rows.max(0), fc=color, alpha=0.2)
-    for env, axes in panels.items():
-        means, deviations = np.transpose(list(AUTHORS[env].values()))
-        places = np.array(list(AUTHORS[env])) / 1000
-        axes.errorbar(places, means, deviations, fmt="ko", capsize=3, label="TD3's authors")
-        axes.set(title=env, xlabel="Thousand steps")
+    """A column for each env: by steps above, and by wall time below."""
+    grouped = _grouped(curves)
+    envs = list(dict.fromkeys(env for env, _ in grouped))
+    learners = sorted(
+        {learner for _, learner in grouped}, key=lambda name: (name.startswith(PEER), name)
+    )
+    figure = Figure(figsize=(2.6 * len(envs) + 1, 5.4), layout="constrained")
+    columns = dict(
+        zip(envs, figure.subplots(2, len(envs), squeeze=False, sharey="col").T, strict=True)
+    )
+    for (env, learner), seeds in grouped.items():
+        color, timed = f"C{learners.index(learner)}", [curve for curve in seeds if curve.seconds]
+        steps = EVAL_EVERY / 1000 * np.arange(1, len(seeds[0].returns) + 1)
+        minutes = np.mean([curve.seconds for curve in timed], 0) / 60 if timed else []
+        for axes, x, shown in zip(columns[env], (steps, minutes), (seeds, timed), strict=True):
+            if shown:
+                rows = np.array([curve.returns for curve in shown])
+                axes.plot(x, rows.mean(0), color=color, label=learner)
+                axes.fill_between(x, rows.min(0), rows.max(0), fc=color, alpha=0.2)
+    for env, (by_steps, by_time) in columns.items():
+        for who, returns in PUBLISHED[EARLY].items():
+            if value := returns.get(task_of(env)):
+                by_steps.plot(EARLY / 1000, value, f"k{_MARKERS[who]}", mfc="none", label=who)
+        by_steps.set(title=env, xlabel="Thousand steps")
+        by_time.set(xlabel="Minutes")
+    for axes in columns[envs[0]]:
+        axes.set_ylabel("Return")
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    panels[envs[0]].set_ylabel("Return")
-    panels[envs[0]].legend()
+        entries |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
+    figure.legend(
+        entries.values(),
+        list(entries),
+        loc="outside lower center",
+        ncols=len(entries),
+        frameon=False,
+    )
     save_chart(figure, path)

@@ -1,93 +1,68 @@
 """Which runs there are, and how one is trained."""
 
-from collections.abc import Iterator, Sequence
-from itertools import compress, product, starmap
+import subprocess
+import time
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
-from typing import Any
 
-from benchmarks.scores.curves import EVAL_EVERY, Run
+import numpy as np
+
+from benchmarks.scores.curves import EVAL_EVERY, Curve, Run
 from td3_train import train
 from td3_train._run.folder import holds_run
-from td3_train._run.metrics import read_metrics
 
-TUNING_ENVS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
-HELD_OUT_ENV = "Ant-v5"
+RUNNERS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 SEEDS = (0, 1, 2)
 # Where presets are compared with each other.
 EARLY = 100_000
-
-# A variant is a preset, and perhaps some of these parts: "td3+norm+3step".
-PARTS: dict[str, dict[str, Any]] = {
-    "norm": {"critic_layer_norm": True},
-    "3step": {"n_step": 3},
-    "scale": {"reward_scale": 0.1},
-    "elu": {"critic_activation": "elu"},
-    "rate": {"critic_lr": 1e-3},
-    "tau": {"tau": 0.02},
-    "noise": {"exploration_noise": 0.3},
-    "inputs": {"normalize_observations": True},
-}
-# The rounds in which `strong` was chosen, by their seeds, with the parts that each varied. Three of
-# the first's have no setting, so its runs are only in the record.
-FIRST_ROUND, SECOND_ROUND = range(100, 108), range(200, 208)
-VARIED = {
-    FIRST_ROUND: ("norm", "3step", "priority", "clip", "scale", "quantiles"),
-    SECOND_ROUND: ("scale", "elu", "rate", "tau", "noise"),
-}
-# Variants that were then run whole, with their seeds. A good result was tried again on other seeds.
-TRIALS = (
-    ("td3+norm+3step+elu+noise", SEEDS),
-    ("td3+norm+3step+inputs", SEEDS),
-    ("td3+norm+3step+inputs", (3, 4, 5)),
-)
+# A peer gets the time of several runs of `strong`, in place of a number of steps.
+PEER, PEER_SECONDS = "SBX's ", 600
 
 
-def _second_round() -> Iterator[Run]:
-    """Eight runs an env, in which each part is on in four, and any two are on together in two.
-
-    In so few, a part cannot be told from the joint effect of certain others. Each env has its own
-    quarter of the 32 combinations, so that over all three it mostly can.
-    """
-    for env, (s, t) in zip(TUNING_ENVS, [(0, 0), (1, 0), (0, 1)], strict=True):
-        for seed, (a, b, c) in zip(SECOND_ROUND, product((0, 1), repeat=3), strict=True):
-            parts = compress(VARIED[SECOND_ROUND], (a, b, c, a ^ b ^ s, a ^ c ^ t))
-            yield Run("+".join(["td3+norm+3step", *parts]), env, seed)
-
-
-def _trials() -> Iterator[Run]:
-    for variant, seeds in TRIALS:
-        yield from starmap(Run, product([variant], TUNING_ENVS, seeds))
-
-
-def _runs(presets: Sequence[str], envs: Sequence[str], steps: int) -> dict[Run, int]:
-    return dict.fromkeys(starmap(Run, product(presets, envs, SEEDS)), steps)
+def _runs(learners: Sequence[str], envs: Sequence[str], seeds: Sequence[int] = SEEDS) -> list[Run]:
+    return [Run(learner, env, seed) for seed, learner, env in product(seeds, learners, envs)]
 
 
 # Each study's runs, with their steps.
 STUDIES = {
-    "td3": _runs(["td3"], TUNING_ENVS, 300_000),
-    "oparl": _runs(["oparl"], ["HalfCheetah-v5"], EARLY),
-    "strong": _runs(["strong"], TUNING_ENVS, EARLY),
-    "ant": _runs(["td3", "strong", "td3+norm+3step+inputs"], [HELD_OUT_ENV], EARLY),
-    "selection": dict.fromkeys([*_second_round(), *_trials()], EARLY),
+    "td3": dict.fromkeys(_runs(["td3"], RUNNERS), 300_000)
+    | dict.fromkeys(_runs(["td3"], ["Ant-v5"]), EARLY),
+    "oparl": dict.fromkeys(_runs(["oparl"], ["HalfCheetah-v5"]), EARLY),
+    "strong": dict.fromkeys(_runs(["strong"], [*RUNNERS, "Ant-v4", "Ant-v5"]), EARLY),
+    "humanoid": dict.fromkeys(_runs(["strong"], ["Humanoid-v5"], [0]), EARLY),
+    "peers": dict.fromkeys(_runs([f"{PEER}SAC", f"{PEER}CrossQ"], ["Walker2d-v5"], [0]), 0),
 }
 
 
-def finish(run: Run, steps: int, out: Path) -> list[float]:
-    """Trains it, or goes on from its checkpoint. Gives its curve."""
-    folder = out / "-".join(map(str, run))
-    preset, *parts = run.variant.split("+")
-    train(
+def finish(run: Run, steps: int, out: Path, peers: str) -> Curve:
+    """Trains it, or goes on from its checkpoint. Only an unbroken run is timed."""
+    if run.learner.startswith(PEER):
+        return _by_peer(run, peers)
+    folder, start = out / "-".join(map(str, run)), time.time()
+    is_resumed = holds_run(folder)
+    metrics = train(
         run.env,
-        preset,
+        run.learner,
         steps=steps,
         seed=run.seed,
-        warmup_steps=25_000,
         eval_every=EVAL_EVERY,
         device="cpu",
         out=folder,
-        resume=holds_run(folder),
+        resume=is_resumed,
         progress=False,
-        **{name: value for part in parts for name, value in PARTS[part].items()},
-    )
-    return [row["eval_return"] for row in read_metrics(folder) if "eval_return" in row]
+        warmup_steps=None if run.learner == "strong" else 25_000,
+    ).metrics
+    rows = ~np.isnan(metrics["eval_return"])
+    seconds = [] if is_resumed else (metrics["time"][rows] - start).tolist()
+    return Curve(metrics["eval_return"][rows].tolist(), seconds)
+
+
+def _by_peer(run: Run, python: str) -> Curve:
+    given = run.learner.removeprefix(PEER), run.env, run.seed, EVAL_EVERY, PEER_SECONDS
+    command = [python, str(Path(__file__).with_name("peer.py")), *map(str, given)]
+    lines = subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout.splitlines()
+    rows = [line.split()[1:] for line in lines if line.startswith("evaluated")]
+    return Curve(*np.array(rows, float).T.tolist())

@@ -17,8 +17,11 @@ from td3_train import train
 
 TASKS = {"halfcheetah": ("HalfCheetah-v5", 256), "pendulum": ("Pendulum-v1", 64)}
 # Each library with each number of threads that could be its best. JAX chooses its own.
+# For td3, 0 is its default.
 WAYS = {
-    "td3": (1, 2),
+    "td3": (0, 1, 2),
+    "td3 compiled": (1, 2),
+    "td3 strong": (1, 2),
     "td3 on torch": (1, 2),
     "Stable-Baselines3": (1, 2),
     "SBX": (2,),
@@ -49,12 +52,15 @@ class Trainee:
         return steps / float(answer)
 
 
-def measure(env: str, width: int, peers: str, release: str | None, turns: int) -> dict[str, Any]:
+def measure(
+    env: str, width: int, peers: str, release: str | None, turns: int, left_out: list[str]
+) -> dict[str, Any]:
     """Only one runs at a time. All take turns, so that they meet the same noise."""
     # Beyond that width, RLtools' own loops are fifteen times slower than its MKL.
-    ways = {name: [n for n in counts if n or width <= 64] for name, counts in WAYS.items()}
+    ways = WAYS | ({"RLtools": (1, 2)} if width > 64 else {})
+    ways = {name: counts for name, counts in ways.items() if name not in left_out}
     pythons = dict.fromkeys(PEERS, peers) | ({RELEASE: release} if release else {})
-    ways |= {RELEASE: [1]} if release else {}
+    ways |= {RELEASE: (1, 2)} if release else {}
     with ExitStack() as stack:
         trainees, rates = {}, {}
         for library, counts in ways.items():
@@ -71,7 +77,7 @@ def measure(env: str, width: int, peers: str, release: str | None, turns: int) -
     best = {name: max(each.values()) for name, each in by_library.items()}
     return {
         "steps_per_second_by_threads": by_library,
-        "lead_over": {name: best["td3"] / best[name] for name in ways if name != "td3"},
+        "lead_over": {name: medians["td3", 0] / best[name] for name in ways if name != "td3"},
     }
 
 
@@ -92,6 +98,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=9, help="for each contestant")
     parser.add_argument("--peers", default="build/peers/bin/python", metavar="PYTHON")
     parser.add_argument("--release", metavar="PYTHON", help="one that has an earlier td3")
+    parser.add_argument("--without", action="append", default=[], choices=list(WAYS)[1:])
     parser.add_argument("--json", type=Path, default=Path("build/training.json"), metavar="FILE")
     options = parser.parse_args()
     expect_known(parser, "task", options.tasks, TASKS | collecting.TASKS)
@@ -101,7 +108,9 @@ def main() -> None:
         if task in collecting.TASKS:
             report[task] = collecting.TASKS[task](options.turns)
         else:
-            report[task] = measure(*TASKS[task], options.peers, options.release, options.turns)
+            report[task] = measure(
+                *TASKS[task], options.peers, options.release, options.turns, options.without
+            )
             report[task]["update"] = share_of_peak(*TASKS[task])
         print(task, json.dumps(report[task], indent=1), flush=True)
     options.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -20,7 +20,10 @@ BATCH, WARM_UP, BUFFER, RATE = 256, 1000, 100_000, 3e-4
 Pace = Callable[[], bool]
 
 
-def td3(env: str, width: int, threads: int, pace: Pace, executor: str = "auto") -> None:
+def td3(
+    env: str, width: int, threads: int, pace: Pace, executor: str = "auto", **more: Any
+) -> None:
+    """No threads is the default, which takes the cores that are free."""
     from td3_train import train
 
     with tempfile.TemporaryDirectory() as folder:
@@ -31,9 +34,8 @@ def td3(env: str, width: int, threads: int, pace: Pace, executor: str = "auto") 
             progress=False,
             device="cpu",
             executor=executor,
-            threads=threads,
-            actor_hidden=(width, width),
-            critic_hidden=(width, width),
+            threads=threads or None,
+            **more or {"actor_hidden": (width, width), "critic_hidden": (width, width)},
             batch_size=BATCH,
             warmup_steps=WARM_UP,
             buffer_size=BUFFER,
@@ -43,6 +45,14 @@ def td3(env: str, width: int, threads: int, pace: Pace, executor: str = "auto") 
 
 def td3_on_torch(env: str, width: int, threads: int, pace: Pace) -> None:
     td3(env, width, threads, pace, "torch")
+
+
+def td3_compiled(env: str, width: int, threads: int, pace: Pace) -> None:
+    td3(env, width, threads, pace, "compiled")
+
+
+def td3_strong(env: str, _: int, threads: int, pace: Pace) -> None:
+    td3(env, 0, threads, pace, "compiled", preset="strong")
 
 
 def _learn(algorithm: Any, env: str, width: int, pace: Pace) -> None:
@@ -107,6 +117,8 @@ LIBRARIES: dict[str, Callable[[str, int, int, Pace], None]] = {
     "td3": td3,
     "td3's release": td3,
     "td3 on torch": td3_on_torch,
+    "td3 compiled": td3_compiled,
+    "td3 strong": td3_strong,
     "Stable-Baselines3": stable_baselines3,
     "SBX": sbx,
     "RLtools": rltools,
