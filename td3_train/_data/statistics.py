@@ -16,7 +16,7 @@ _EPSILON = 1e-8
 # A divisor that leaves nothing of any reading.
 IGNORED = 1e30
 # An element becomes rare between these shares of the steps at rest.
-_RARE_FROM, _RARE_AT = 0.9, 0.95
+_RARE_FROM, _RARE_AT = 0.5, 0.6
 _MOST_WAITING, _PEAKS = 64, 4
 _ARRAYS = (
     *("count", "mean", "squares", "low", "high", "rewards", "peaks", "steps", "rests", "resting"),
