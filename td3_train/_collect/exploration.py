@@ -17,12 +17,6 @@ from td3_train._errors import DivergenceError
 Network = Callable[[Rows], Rows]
 
 
-def _chances(longest: int, power: float) -> Doubles:
-    """Cumulative, of holding a draw for k steps. They fall as k to the minus `power`."""
-    sums = np.cumsum(1 / np.arange(1, longest + 1) ** power)
-    return np.asarray(sums / sums[-1])
-
-
 class Explorer:
     """Chooses the actions of a batch of envs, for the agent and for a worker alike."""
 
@@ -32,10 +26,10 @@ class Explorer:
         self.history = Inputs.of(config, interface).history()
         # For each env: the last noise, and the number of the actor whose turn it is.
         self._noise, self._turns = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
-        # And the steps for which it still keeps that noise.
+        # In the warm-up, its random action is in place of that noise, for so many more steps.
         self._holds = np.zeros(0, np.intp)
-        # Random actions are held longer than noise is, since nothing else takes them anywhere.
-        self._warmup_holds, self._noise_holds = (_chances(config.noise_hold, p) for p in (1, 2))
+        chances = np.cumsum(1 / np.arange(1, config.warmup_hold + 1))
+        self._hold_chances = chances / chances[-1]
 
     def reserve(self, count: int) -> None:
         self._holds = with_rows(self._holds, count)
@@ -49,7 +43,7 @@ class Explorer:
         device = device_of(rows)
         inputs = self.history.inputs(envs, rows[:, : self._frame_size])
         if not actors:
-            unit = device.put(self._held(envs, self._warm_up(len(envs)), self._warmup_holds))
+            unit = device.put(self._held(envs, self._warm_up(len(envs))))
         elif self._config.stochastic_actor:
             unit = self._draw(envs, inputs, actors, explores)
         elif explores:
@@ -99,16 +93,16 @@ class Explorer:
         if config.noise_kind == "ou":
             kept = (1 - config.ou_theta * config.ou_dt) * self._noise[envs]
             self._noise[envs] = noise = kept + math.sqrt(config.ou_dt) * noise
-        return self._held(envs, noise, self._noise_holds)
+        return noise
 
-    def _held(self, envs: Indices, draws: Doubles, chances: Doubles) -> Doubles:
-        """With `noise_hold`, an env keeps its draw for some steps."""
-        if self._config.noise_hold == 1:
+    def _held(self, envs: Indices, draws: Doubles) -> Doubles:
+        """An env keeps its random action for k steps, with a chance as 1 / k."""
+        if self._config.warmup_hold == 1:
             return draws
         if np.count_nonzero(is_new := self._holds[envs] == 0):
             new = envs[is_new]
             self._noise[new] = draws[is_new]
-            self._holds[new] = 1 + chances.searchsorted(self._random.random(len(new)))
+            self._holds[new] = 1 + self._hold_chances.searchsorted(self._random.random(len(new)))
         self._holds[envs] -= 1
         return self._noise[envs]
 

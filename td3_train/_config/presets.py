@@ -63,7 +63,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "recency": 3.0,
         "stochastic_actor": True,
         "actor_deviation": 0.1,
-        "noise_hold": 32,
+        "warmup_hold": 32,
     },
 }
 

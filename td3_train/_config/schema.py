@@ -149,13 +149,13 @@ class Config(BaseModel):
     # Exploration
     exploration_noise: NotNegative = 0.1
     actor_deviation: Annotated[Real, Field(gt=0, le=0.45)] = 0.15
-    noise_hold: Annotated[Whole, Field(ge=1, le=10_000)] = 1
     noise_kind: Annotated[Literal["gaussian", "ou"], _Word] = "gaussian"
     ou_theta: NotNegative = 0.15
     ou_dt: Positive = 0.01
     warmup_steps: Count | None = None
     warmup_kind: Annotated[Literal["uniform", "gaussian"], _Word] = "uniform"
     warmup_noise: NotNegative = 0.1
+    warmup_hold: Annotated[Whole, Field(ge=1, le=10_000)] = 1
     optimistic_actor: bool = False
     optimistic_reset: PositiveCount = 2_000
 
@@ -209,9 +209,6 @@ class Config(BaseModel):
             ),
             "normalize_rewards would undo reward_scale. Give only one of them": (
                 self.normalize_rewards and self.reward_scale
-            ),
-            "noise_kind = ou has its own memory, so it needs noise_hold = 1": (
-                self.noise_kind == "ou" and self.noise_hold > 1
             ),
         }
         for name in ("exploration_noise", "noise_kind", "target_noise", "target_noise_clip"):

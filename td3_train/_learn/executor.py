@@ -31,7 +31,7 @@ _OUTSIDE = frozenset(
         *("observation_names", "action_names", "action_kinds", "action_low", "action_high"),
         *("safe_action", "period", "eval_every", "eval_episodes", "eval_max_steps", "best_by"),
         *("log_every", "checkpoint_every", "replay_episode", "max_episode_steps"),
-        *("normalize_rewards", "recency", "noise_hold", "lr_decay_updates"),
+        *("normalize_rewards", "recency", "warmup_hold", "lr_decay_updates"),
     }
 )
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu")

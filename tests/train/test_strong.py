@@ -174,7 +174,7 @@ PARTS = {
     "schedule": {"final_lr_share": 0.1},
     "penalty": {"saturation_penalty": 1e-3},
     "recency": {"recency": 2},
-    "held noise": {"noise_hold": 8},
+    "held actions": {"warmup_hold": 8, "warmup_steps": 7},
 }
 OTHERS = {
     "optimist": {"optimistic_actor": True, "critics": 3, "critic_members": [0, 2]},
@@ -222,7 +222,7 @@ def test_each_part_learns_on_its_own(tmp_path, part):
         ({"normalize_rewards": False}, "critic_atoms .* normalize_rewards"),
         ({"reward_scale": 0.1}, "normalize_rewards would undo reward_scale"),
         ({"exploration_noise": 0.3}, "stochastic_actor .* exploration_noise"),
-        ({"noise_kind": "ou", "stochastic_actor": False}, "noise_kind = ou .* noise_hold"),
+        ({"noise_kind": "ou"}, "stochastic_actor .* noise_kind"),
     ],
 )
 def test_what_does_not_combine_is_refused_by_name(settings, words):
@@ -271,13 +271,14 @@ def test_recency_draws_newer_rows_more_often_also_when_the_ring_has_wrapped():
     assert shares == pytest.approx(np.array([1, 3, 5, 7]) / 16, abs=0.01)
 
 
-@pytest.mark.parametrize(("warmup", "chances"), [(0, [36, 9, 4]), (10**6, [6, 3, 2])])
-def test_noise_is_held_for_some_steps_and_a_random_action_for_more(warmup, chances):
-    agent = small_agent(noise_hold=3, warmup_steps=warmup)
+def test_a_random_action_is_held_for_k_steps_with_a_chance_of_one_in_k():
+    agent = small_agent(warmup_hold=3, warmup_steps=10**6)
     actions = np.ravel([agent.act([0]) for _ in range(6000)])
     lengths = np.diff(np.flatnonzero(np.diff(actions)))
     shares = np.bincount(lengths)[1:] / len(lengths)
-    assert shares == pytest.approx(np.divide(chances, sum(chances)), abs=0.025)
+    assert shares == pytest.approx([6 / 11, 3 / 11, 2 / 11], abs=0.025)
+    learning = small_agent(warmup_hold=3)
+    assert np.diff(np.ravel([learning.act([0]) for _ in range(50)])).all()
 
 
 @pytest.fixture
