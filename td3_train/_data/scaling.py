@@ -30,7 +30,7 @@ _MOVES = 30
 _SAMPLE_ROWS, _MOST_NUMBERS = 2048, 4_000_000
 _ARRAYS = (
     *("scaled", "is_poor", "is_settled", "mean", "divisor", "fences", "has_outlier", "usual"),
-    *("ordinary", "rewards", "due_at"),
+    *("ordinary", "has_told", "rewards", "due_at"),
 )
 
 # Gives up to so many rows of observations, each with its reward in a last column.
@@ -54,7 +54,7 @@ class Scaling:
         self.has_outlier = np.zeros(size + 1, bool)
         self.usual = np.zeros((2, size + 1))
         # The same, once there was enough to tell. It stays so when its rows have left the buffer.
-        self.ordinary = np.full((2, size + 1), np.nan)
+        self.ordinary, self.has_told = np.zeros((2, size + 1)), np.zeros(1, bool)
         # What rewards are divided by, and their typical size.
         self.rewards = np.array([1.0, 0.0])
         # The statistics' count at the next review.
@@ -99,7 +99,7 @@ class Scaling:
         statistics = self.statistics
         statistics.flush()
         self.due_at[0] = statistics.total + max(statistics.total // 16, 32)
-        extremes, is_late = statistics.extremes, has_learnt and not np.isnan(self.ordinary[0, 0])
+        extremes, is_late = statistics.extremes, has_learnt and bool(self.has_told[0])
         is_beyond, varied = self._find_outliers(sample := draw(_SAMPLE_ROWS))
         if len(sample) == _SAMPLE_ROWS and (is_beyond.any(0) & ~self.has_outlier).any():
             # The rest of the buffer may fill the gap.
@@ -111,8 +111,8 @@ class Scaling:
         for i in np.flatnonzero(self.has_outlier):  # an outlier has spoilt its running statistics
             column = sample[:, i]
             column = column[(column >= self.fences[0, i]) & (column <= self.fences[1, i])]
-            known = np.append(column, self.ordinary[:, i])
-            ends = [np.nanmin(known), np.nanmax(known)] if len(column) else 0
+            known = np.append(column, self.ordinary[: 2 * self.has_told[0], i])
+            ends = [known.min(), known.max()] if len(known) else 0
             self.usual[:, i] = np.where(is_beyond[:, i], ends, extremes[:, i])
             if i < len(mean):
                 mean[i], deviation[i] = column.mean(), column.std()
@@ -126,13 +126,13 @@ class Scaling:
             self._choose_elements(deviation, moving * ~statistics.is_constant, has_learnt, is_late)
             self._choose_reward_divisor(rewards, has_learnt)
         if statistics.total >= _TELLING:
-            self.ordinary[:] = self.usual
+            self.ordinary[:], self.has_told[0] = self.usual, True
         self._refresh()
 
     def _find_outliers(self, sample: Doubles) -> tuple[Flags, Indices]:
         """Whether each of the extremes is one, and in how many rows each element varies."""
         centre, repeats = np.append(median(sample[:, :-1]), 0), self._config.n_step
-        known = np.where(np.isnan(self.ordinary), centre, self.ordinary)
+        known = np.where(self.has_told, self.ordinary, centre)
         parts = [
             fences(sample[:, columns], centre[columns], known[:, columns], gap, repeats)
             for columns, gap in ((slice(-1), _OBSERVATION_GAP), (slice(-1, None), _PENALTY_GAP))

@@ -197,7 +197,7 @@ def test_either_oparl_actor_and_either_checkpoint_can_be_exported(tmp_path, run)
         for checkpoint in ("best", "latest"):
             policy = Policy(export(oparl, tmp_path / "p.onnx", actor=which, checkpoint=checkpoint))
             actions.append(policy(observation).item())
-            assert actions[-1] == pytest.approx(2 * network(observation).item(), abs=1e-6)
+            assert actions[-1] == pytest.approx(2 * network(observation).tanh().item(), abs=1e-6)
             assert (policy.contract.source["actor"], policy.contract.source["checkpoint"]) == (
                 which,
                 checkpoint,

@@ -53,7 +53,12 @@ def copy_of_run(run, tmp_path):
     [
         ("Pendulum-v1", 400, 800, {}),
         ("Pendulum-v1", 333, 500, EVERYTHING),
-        ("Pendulum-v1", 433, 700, {"preset": "strong", "buffer_size": 300}),
+        (
+            "Pendulum-v1",
+            433,
+            700,
+            {"preset": "strong", "buffer_size": 300, "lr_decay_updates": 500},
+        ),
         ("Pendulum-v1", 20, 100, {"preset": "tiny"}),
         ("Pendulum-v1", 666, 900, EVERYTHING | {"num_envs": 3}),
         ("HalfCheetah-v5", 77, 150, {"eval_episodes": 0}),
@@ -142,7 +147,7 @@ def test_resume_refuses_what_would_not_be_the_same_run(copy_of_run, changes, wor
 
 def test_resume_takes_other_changes_and_records_them(copy_of_run):
     agent = train(out=copy_of_run, resume=True, steps=410, actor_lr=0.01).agent
-    assert state_of(agent).learner._optimizers["actor"].param_groups[0]["lr"] == 0.01
+    assert state_of(agent).learner.optimizers["actor"].rate.item() == pytest.approx(0.01)
     assert "actor_lr = 0.01\n" in (copy_of_run / "config.toml").read_text()
 
 

@@ -19,7 +19,7 @@ from td3_train._config.settings import merge, parse_assignments, read_settings, 
         ("compact", (100, 1_000_000, 1_000, "gaussian", 1_000, 0.1)),
         ("ddpg", (256, 1_000_000, 25_000, "uniform", 25_000, 0.1)),
         ("oparl", (256, 1_000_000, 25_000, "uniform", 25_000, 0.1)),
-        ("strong", (256, 1_000_000, 25_000, "uniform", 25_000, 0.1)),
+        ("strong", (256, 1_000_000, 5_000, "uniform", 5_000, 0.1)),
     ],
 )
 def test_presets_collect_as_published(preset, expected):

@@ -26,6 +26,15 @@ ATOMS = torch.linspace(-5, 5, 101, dtype=torch.float64)
 SPACES = Box(-9, 9, (3,)), Box(-1, 1, (2,))
 
 
+class BatchNorm(nn.BatchNorm1d):
+    """As in XQC, it remembers the batch's own variance, where torch takes the unbiased one."""
+
+    def forward(self, x):
+        if self.training:
+            self.running_var -= self.momentum / (1 - self.momentum) * x.detach().var(0) / len(x)
+        return super().forward(x)
+
+
 def network(tensors, name, member=None):
     def get(part):
         tensor = tensors[f"{name}.{part}"].double()
@@ -39,7 +48,7 @@ def network(tensors, name, member=None):
         if is_last:
             linear.bias.data = get(f"bias{i}").clone()
         else:
-            layers += [nn.BatchNorm1d(len(weight), momentum=0.01).double(), nn.ReLU()]
+            layers += [BatchNorm(len(weight), momentum=0.01).double(), nn.ReLU()]
     return nn.Sequential(*layers)
 
 

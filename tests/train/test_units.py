@@ -134,7 +134,7 @@ def test_an_element_that_only_moves_later_is_scaled_then_and_alone(size):
     feed(agent, rows, normal(1500))
     inputs = state_of(agent).experience.scaling.normalizer()(np.float32(rows))
     assert inputs[:, 0].tolist() == np.float32(rows[:, 0]).tolist()
-    assert 0.5 < inputs[1200:, 1].std() < 3
+    assert 0.8 < abs(inputs[1200:, 1]).max() < 1.3  # by its amplitude, since it mostly rests
 
 
 def test_a_rare_event_in_tiny_units_is_scaled_to_its_amplitude():
