@@ -48,7 +48,7 @@ def network(tensors, name, member=None):
         if is_last:
             linear.bias.data = get(f"bias{i}").clone()
         else:
-            layers += [BatchNorm(len(weight), momentum=0.01).double(), nn.ReLU()]
+            layers += [BatchNorm(len(weight), momentum=0.01).double(), nn.SiLU()]
     return nn.Sequential(*layers)
 
 
@@ -123,6 +123,8 @@ class Reference:
 
 def test_strong_updates_as_published():
     raw = {"normalize_observations": False, "normalize_rewards": False, "reward_scale": 1}
+    # Where rounding puts one sum on the other side of a ReLU, a gradient changes by far more.
+    raw |= {"actor_activation": "silu", "critic_activation": "silu", "critic_lr": 2e-3}
     agent = Agent(*SPACES, "strong", buffer_size=1000, device="cpu", final_lr_share=1, **raw)
     reference, start, random = Reference(agent), Reference(agent), np.random.default_rng(0)
     for _ in range(3 * agent.config.policy_delay):
@@ -134,7 +136,7 @@ def test_strong_updates_as_published():
         losses = agent.update(dict(zip(names, columns, strict=True)))
         expected = reference.update(*(torch.tensor(c).double() for c in (*columns, noise)))
         actual = np.float64([losses.critic, losses.actor])
-        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
     ours = state_of(agent).learner.tensors()
     for i in range(len(agent.config.critic_hidden) + 1):
