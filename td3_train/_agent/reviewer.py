@@ -1,4 +1,4 @@
-"""Reviews the scaling when that is due, adapts the learner to a change, and tells the user."""
+"""Reviews the scaling, adapts the learner to a change, and tells the user."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,11 +23,10 @@ class Reviewer:
         self._said: tuple[bytes, float] | None = None
         self._named: set[tuple[int, int, str]] = set()
 
-    def review_if_due(self, step: int, is_learning: bool, rows: Floats | None = None) -> None:
+    def review(self, step: int, is_learning: bool, rows: Floats | None = None) -> None:
         """On these rows like the buffer's, or else on some of its own."""
         scaling, learner = self._scaling, self._learner
-        is_due = scaling.is_due or (is_learning and not learner.updates)
-        if not is_due or (rows is None and not len(self._experience.buffer)):
+        if rows is None and not len(self._experience.buffer):
             return
         scaled, divisor = self._choice
         self._experience.review(learner.updates > 0, rows)

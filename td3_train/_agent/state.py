@@ -174,10 +174,13 @@ class AgentState:
         """Makes the updates that the last batch of steps has earned."""
         learning = self.steps + self.logged - first_update(self.config) + 1
         is_learning = learning > 0 and len(self.experience.buffer) > 0
-        self.reviewer.review_if_due(self.steps, is_learning)
+        if is_learning:
+            self._updates_owed += self.config.updates_per_step * min(self._last_batch, learning)
+        is_first = not self.learner.updates and self._updates_owed > 1 - 1e-9
+        if is_first or self.experience.scaling.is_due:
+            self.reviewer.review(self.steps, is_learning)
         if not is_learning:
             return None
-        self._updates_owed += self.config.updates_per_step * min(self._last_batch, learning)
         before = self.learner.updates
         while self._updates_owed > 1 - 1e-9:
             self._updates_owed -= 1
@@ -206,7 +209,8 @@ class AgentState:
             "discount": numbers[1],
         }
         rows = np.hstack([fields[name] for name in experience.buffer.columns])
-        self.reviewer.review_if_due(self.steps, True, rows)
+        if experience.scaling.is_due or not self.learner.updates:
+            self.reviewer.review(self.steps, True, rows)
         self.executor.learn(rows, self.random)
         return self._losses()
 

@@ -67,7 +67,7 @@ class ReplayBuffer:
     def draw(self, random: np.random.Generator, count: int, recency: float) -> Indices:
         """Places of rows. One's chance grows as its rank, from the oldest, to the `recency`."""
         if not recency:
-            return random.integers(len(self), size=count)
+            return random.integers(0, min(self.added, self.capacity), count)
         ranks = (random.random(count) ** (1 / (1 + recency)) * len(self)).astype(np.intp)
         places: Indices = self.added - len(self) + np.minimum(ranks, len(self) - 1)
         return places % self.capacity

@@ -76,7 +76,7 @@ class Scaling:
 
     def _refresh(self) -> None:
         """What is read on every step, as plain numbers."""
-        self.reward_divisor = float(self.rewards[0])
+        self.reward_divisor, self._due_at = float(self.rewards[0]), int(self.due_at[0])
         self._clipped, self.clips_rewards = self.is_clipped[:-1], bool(self.is_clipped[-1])
         sizes = abs(self.usual).max(0)
         # A value beyond these calls for a review, since no update may draw an unknown outlier.
@@ -85,20 +85,20 @@ class Scaling:
 
     @property
     def is_due(self) -> bool:
-        return 0 < self.statistics.total >= self.due_at.item()
+        return 0 < self.statistics.total >= self._due_at
 
     @property
     def has_chosen(self) -> bool:
         return self.statistics.total >= _FEWEST
 
     def review_soon(self, within: int = 0) -> None:
-        self.due_at[0] = min(self.due_at.item(), self.statistics.total + within)
+        self.due_at[0] = self._due_at = min(self._due_at, self.statistics.total + within)
 
     def review(self, draw: Draw, has_learnt: bool) -> None:
         """Until the networks have learnt, any choice can be undone."""
         statistics = self.statistics
         statistics.flush()
-        self.due_at[0] = statistics.total + max(statistics.total // 16, 32)
+        self.due_at[0] = statistics.total + max(statistics.total // 8, 32)
         extremes, is_late = statistics.extremes, has_learnt and bool(self.has_told[0])
         is_beyond, varied = self._find_outliers(sample := draw(_SAMPLE_ROWS))
         if len(sample) == _SAMPLE_ROWS and (is_beyond.any(0) & ~self.has_outlier).any():

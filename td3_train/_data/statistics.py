@@ -34,9 +34,11 @@ class RunningStatistics:
 
     def __init__(self, size: int, config: Config) -> None:
         self._config = config
+        self._is_running = config.normalize_observations is True
         self._is_plain = config.observation_min_std == 0
         self._counts_rests = config.normalize_observations is not False and not self._is_plain
         self.count = np.zeros(1)
+        self.total = 0  # with the transitions that wait
         self.mean = np.zeros(size)
         self.squares = np.zeros(size)  # summed squared distances from the mean
         self.low = np.full(size, np.inf, np.float32)
@@ -60,19 +62,15 @@ class RunningStatistics:
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         for name, array in self.arrays().items():
             array[...] = arrays[name]
+        self.total = int(self.count[0] + self.waits[0])
         self._slack, self._unremarkable = _rounding(self.rests), (math.inf, -math.inf)
-
-    @property
-    def total(self) -> int:
-        """Transitions so far, with those that wait."""
-        return int(self.count.item() + self.waits.item())
 
     def add(self, rows: Rows, next_rows: Rows, rewards: list[float], step: int) -> None:
         """The next observations count only towards the range. `step` is the first row's, or 0."""
         if min(rewards) < self._unremarkable[0] or max(rewards) > self._unremarkable[1]:
             self.note_rewards(rewards, step)
-        is_running = self._config.normalize_observations is True
-        if len(rows) > 1 or is_running or not self.count.item() or device_of(rows) is not HOST:
+        self.total += len(rewards)
+        if len(rewards) > 1 or self._is_running or self.total == 1 or device_of(rows) is not HOST:
             return self._add(rows, next_rows, range(step, step + len(rows)) if step else None)
         waits = self.waits.item()
         self.waiting[0, waits], self.waiting[1, waits] = rows, next_rows

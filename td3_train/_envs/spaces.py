@@ -194,16 +194,14 @@ class Reader:
 
     def one(self, observation: Any) -> Floats:
         """On the host. Whatever has labels binds by name."""
-        row = self._one(observation)
+        if self._columns is None:
+            row = self.whole.flatten(observation).copy()
+        elif isinstance(observation, Mapping):
+            row = self.wanted.flatten(self._pruned(observation)).copy()
+        else:
+            row = self.whole.flatten(observation)[self._columns]
         self._watch(observation)
         return row
-
-    def _one(self, observation: Any) -> Floats:
-        if self._columns is None:
-            return self.whole.flatten(observation).copy()
-        if isinstance(observation, Mapping):
-            return self.wanted.flatten(self._pruned(observation)).copy()
-        return self.whole.flatten(observation)[self._columns]
 
     def rows(self, batch: Any, count: int, device: Device) -> Rows:
         """Of several envs, or of one whose arrays are on a GPU."""

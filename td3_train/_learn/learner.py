@@ -225,7 +225,8 @@ class Learner:
         """All that the update reads or writes, beside its batch."""
         atoms = [self.values.atoms] if isinstance(self.values, CategoricalValues) else []
         rates = [optimizer.rate for optimizer in self.optimizers.values()]
-        return [*self._named_tensors().values(), self.loss_log.values, *rates, *atoms]
+        unused = [] if self.config.stochastic_actor else [self.log_temperature]
+        return [*self._named_tensors().values(), self.loss_log.values, *rates, *atoms, *unused]
 
     def _named_tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}

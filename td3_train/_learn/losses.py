@@ -66,6 +66,8 @@ class LossLog:
         # The last is 1 from such a loss on, until the host has learnt of it.
         self.values = torch.zeros(len(_NAMES) + 1, dtype=torch.float32, device=device)
         self._on_host = None if gpu.is_gpu(device) else self.values.numpy()
+        # In their place, for an executor that has numbers anyway.
+        self._numbers: list[float] = []
         self._halts = 0
         self._watched: gpu.Download | None = None
 
@@ -82,13 +84,14 @@ class LossLog:
 
     def note_numbers(self, *values: float) -> None:
         """In the order of `Losses`, from the CPU."""
-        assert self._on_host is not None
         if not math.isfinite(sum(values)):
             _expect_finite(values)
-        self._on_host[: len(values)] = values
+        self._numbers[: len(values)] = values
 
     def read(self, units: list[float]) -> Losses:
         """The first few, each times its unit."""
+        if self._numbers:
+            return Losses(*map(operator.mul, self._numbers, units))
         if self._on_host is not None:
             *values, was_halted = self._on_host.tolist()
             if was_halted:

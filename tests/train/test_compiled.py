@@ -1,5 +1,6 @@
 """The compiled update against the eager one, from which it is traced."""
 
+import warnings
 from contextlib import nullcontext
 from dataclasses import astuple
 
@@ -23,8 +24,8 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
 
 
-def fed(**settings):
-    agent = small_agent(Box(-9, 9, (5,)), Box(-1, 1, (2,)), "strong", **SHAPE | settings)
+def fed(preset="strong", **settings):
+    agent = small_agent(Box(-9, 9, (5,)), Box(-1, 1, (2,)), preset, **SHAPE | settings)
     obs, next_obs = np.random.default_rng(0).normal(size=(2, 500, 5))
     action = np.tanh(next_obs[:, :2])
     columns = {"obs": obs, "action": action, "next_obs": next_obs, "terminated": obs[:, 4] > 1}
@@ -93,3 +94,18 @@ def test_each_product_stands_in_for_torchs_in_both_directions(product, tolerance
     graph = make_fx(function, products.replacements(product), tracing_mode="fake")(*inputs)
     assert "addmm" not in graph.code
     torch.testing.assert_close(graph(*inputs), function(*inputs), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("preset", ["td3", "huber", "oparl"])
+def test_the_trace_of_any_preset_does_as_the_eager_update(monkeypatch, preset):
+    def traced(function, inputs, product, _):
+        graph = make_fx(function, products.replacements(product), tracing_mode="fake")(*inputs)
+        return lambda given: graph(*given)
+
+    monkeypatch.setattr(compiled, "compile_function", traced)
+    ours, eager = (fed(preset, executor=name) for name in ("compiled", "torch"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not be compiled")
+        for _ in range(4):
+            actual, expected = (np.float64(astuple(agent.update())) for agent in (ours, eager))
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
