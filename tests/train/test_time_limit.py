@@ -1,6 +1,5 @@
 """A process that never ends is restarted, and an env's own limit is left alone."""
 
-import signal
 import warnings
 from functools import partial
 
@@ -121,9 +120,9 @@ def test_a_resumed_run_restarts_where_an_unbroken_one_does(tmp_path, limit, stop
 
     def interrupt(progress):
         if progress.step == stop:
-            signal.raise_signal(signal.SIGINT)
+            raise InterruptedError
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(InterruptedError):
         train(Endless, out=tmp_path / "parts", callback=interrupt, **settings)
     parts = train(Endless, out=tmp_path / "parts", resume=True)
     np.testing.assert_equal(*(load_file(run.path / "latest.safetensors") for run in (parts, whole)))
