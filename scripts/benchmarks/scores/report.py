@@ -99,7 +99,7 @@ def draw(curves: Curves, path: Path) -> None:
             if value := returns.get(task_of(env)):
                 by_steps.plot(EARLY / 1000, value, f"k{_MARKERS[who]}", mfc="none", label=who)
         by_steps.set(title=env, xlabel="Thousand steps")
-        by_time.set(xlabel="Minutes")
+        by_time.set(xlabel="Minutes", visible=bool(by_time.lines))
     for axes in columns[envs[0]]:
         axes.set_ylabel("Return")
     entries: dict[str, Any] = {}
