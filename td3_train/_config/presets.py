@@ -26,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_starts": 60,
         # On raw Pendulum observations, so small an actor got stuck on 2 of 10 seeds.
         "normalize_observations": True,
-        # Learning from so few steps, the critics' values ran away on 1 in 5 seeds without it.
+        # Without it, the critics' values ran away on at least 9 of 60 seeds of Pendulum.
         "critic_layer_norm": True,
     },
     "compact": {
