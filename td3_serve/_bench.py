@@ -15,7 +15,7 @@ import numpy as np
 from td3_serve import _core, _crossover as crossover
 from td3_serve._backends import onnx_runtime
 from td3_serve._errors import PolicyError, UsageError
-from td3_serve._observation import Floats, as_floats
+from td3_serve._observation import UPRIGHT, Floats, as_floats
 from td3_serve._options import Fallback
 from td3_serve._paced import run_paced
 from td3_serve._policy import Policy
@@ -40,7 +40,10 @@ def _sample_observations(contract: _core.Contract, rows: int) -> Floats:
     drawn = np.where(known, inside, random.standard_normal(shape))
     for name, kind in contract.observation_kinds.items():
         if kind == "gravity":  # upright, since a fall would latch
-            drawn[:, contract.observation_terms[name]] = random.normal([0, 0, -1], 0.01, (rows, 3))
+            level = UPRIGHT[contract.quaternions.get(name)]
+            drawn[:, contract.observation_terms[name]] = random.normal(
+                level, 0.01, (rows, len(level))
+            )
     rules = _core.Rules(contract)
     return drawn.clip(rules.limit_low or -np.inf, rules.limit_high or np.inf).astype(np.float32)
 

@@ -120,6 +120,8 @@ class Contract:
     @property
     def observation_limit_high(self) -> _Floats: ...
     @property
+    def quaternions(self) -> dict[str, str]: ...
+    @property
     def max_tilt(self) -> dict[str, float]: ...
     @property
     def frozen_after(self) -> dict[str, float]: ...
@@ -130,7 +132,7 @@ class Contract:
 
 @final
 class TiltRule:
-    xyz: list[int]
+    elements: list[int]
     radians: float
     least_cosine: float
 

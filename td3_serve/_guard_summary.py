@@ -66,7 +66,9 @@ def action_labels(contract: _core.Contract, actions: list[int]) -> str:
 def guard_summary(contract: _core.Contract) -> dict[str, str]:
     """A label for each line."""
     rules, kinds = _core.Rules(contract), contract.observation_kinds
-    lines = {"term kinds": ", ".join(f"{name}: {kind}" for name, kind in kinds.items())}
+    forms = {name: f" as a quaternion ({order})" for name, order in contract.quaternions.items()}
+    taken = [f"{name}: {kind}{forms.get(name, '')}" for name, kind in kinds.items()]
+    lines = {"term kinds": ", ".join(taken)}
     for kind, count in Counter(contract.action_kinds).items():
         effect = _AT_A_FAULT.get(kind, _REPEATED)
         lines[f"action kind {kind}"] = f"{count} of {contract.action_size}. {effect}"

@@ -4,6 +4,8 @@ import importlib
 
 from td3_serve._errors import PolicyError
 
+_PACKAGES = {"yaml": "pyyaml"}
+
 
 def require(*libraries: str) -> None:
     """Names all that are missing, so that one install is enough."""
@@ -16,4 +18,5 @@ def require(*libraries: str) -> None:
         except ImportError as error:  # such as a build for CUDA without CUDA's libraries
             raise PolicyError(f"{library} is installed, but cannot be loaded: {error}") from None
     for library, failure in failures.items():
-        raise PolicyError(f"this needs {library} ({failure}): pip install {' '.join(failures)}")
+        packages = " ".join(_PACKAGES.get(each, each) for each in failures)
+        raise PolicyError(f"this needs {library} ({failure}): pip install {packages}")

@@ -16,6 +16,9 @@ from td3_serve._labels import Labelled, expect_aligned, is_plain, labelled, row_
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 
+# A gravity term of an upright robot, by the order of its quaternion.
+UPRIGHT = {None: (0, 0, -1), "wxyz": (1, 0, 0, 0), "xyzw": (0, 0, 0, 1)}
+
 _FLOAT32 = np.dtype(np.float32)
 
 

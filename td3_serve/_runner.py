@@ -27,7 +27,7 @@ _CAUSES = {
     Fault.non_finite_state: "the policy's memory became NaN or infinite",
     Fault.stale_observation: "the observation is older than max_age",
     Fault.observation_beyond_limit: "observation {observation} is beyond observation_limit, "
-    "outside the space with limit_to_space, or gravity that is not of length 1",
+    "outside the space with limit_to_space, or gravity or a quaternion that is not of length 1",
     Fault.wrong_size: "a buffer has the wrong size",
     Fault.missed_deadline: "no answer from the server was collected by the deadline",
     Fault.backend_failed: "the back end failed",

@@ -51,6 +51,7 @@ def summarise(policy: Policy) -> dict[str, Any]:
             "safe_action": _numbers(contract.safe_action),
             "extras": {name: _numbers(values) for name, values in contract.extras.items()},
             "observation_kinds": contract.observation_kinds,
+            "quaternions": contract.quaternions,
             "action_kinds": contract.action_kinds,
             "legged": contract.is_legged,
             "observation_limit_low": _numbers(contract.observation_limit_low),

@@ -112,6 +112,15 @@ void bind_contract(py::module_& module) {
                              [](const Contract& c) { return to_string(c.memory_kind); })
       .def_property_readonly("observation_limit_low", array_of(&Contract::observation_limit_low))
       .def_property_readonly("observation_limit_high", array_of(&Contract::observation_limit_high))
+      .def_property_readonly("quaternions",
+                             [](const Contract& c) {
+                               py::dict orders;
+                               for (const Term& term : c.observation_terms) {
+                                 if (term.quaternion != Quaternion::none)
+                                   orders[py::str(term.name)] = to_string(term.quaternion);
+                               }
+                               return orders;
+                             })
       .def_property_readonly("max_tilt", by_term(&Term::max_tilt))
       .def_property_readonly("frozen_after", by_term(&Term::frozen_after))
       .def_readonly("safe_time", &Contract::safe_time)

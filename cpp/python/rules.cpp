@@ -9,7 +9,7 @@ namespace td3::python {
 void bind_rules(py::module_& module) {
   using namespace detail;
   py::class_<TiltRule>(module, "TiltRule")
-      .def_readonly("xyz", &TiltRule::xyz)
+      .def_readonly("elements", &TiltRule::elements)
       .def_readonly("radians", &TiltRule::radians)
       .def_readonly("least_cosine", &TiltRule::least_cosine);
   py::class_<FrozenRule>(module, "FrozenRule")

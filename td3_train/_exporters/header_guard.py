@@ -30,7 +30,7 @@ def guard_tables(contract: _core.Contract, tables: Tables) -> dict[str, int]:
         tables.floats(rules.target_low, "target_low")
         tables.floats(rules.target_high, "target_high")
     if rules.tilts:
-        integers("gravity_offsets", (rule.xyz[0] for rule in rules.tilts))
+        integers("tilt_elements", (at for rule in rules.tilts for at in [*rule.elements, -1][:4]))
         tables.floats([rule.least_cosine for rule in rules.tilts], "least_cosines")
     if rules.frozen:
         integers("frozen_offsets", (rule.elements[0] for rule in rules.frozen))

@@ -32,6 +32,12 @@ def implied_kind(name: str, size: int) -> str:
     return kind if fits(kind, size) else "unknown"
 
 
+def is_command(name: str, size: int, kind: str | None = None) -> bool:
+    """Whether it is a velocity command, in a policy that walks."""
+    is_bare = name in ("command", "commands") and size == 3
+    return (kind or implied_kind(name, size)) == "velocity_command" or (is_bare and not kind)
+
+
 def implied_action_kinds(extras: Mapping[str, Floats], size: int, is_pose: bool) -> list[str]:
     """`is_pose` says that the action's offset is a pose. A wheel has gains, but no stiffness."""
     has_damping = any(map(_core.is_damping, extras))
@@ -52,6 +58,8 @@ class Safety:
     frozen_after: Mapping[str, float] = field(default_factory=dict)
     safe_time: float | None = None
     safe_extras: Mapping[str, Floats] = field(default_factory=dict)
+    # The order of each gravity term that is given as a quaternion.
+    quaternions: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, contract: _core.Contract) -> "Safety":
@@ -66,6 +74,7 @@ class Safety:
             contract.frozen_after,
             contract.safe_time,
             contract.safe_extras,
+            contract.quaternions,
         )
 
     def completed(
@@ -86,7 +95,7 @@ class Safety:
         action_kinds = self.action_kinds or implied_action_kinds(extras, actions, False)
         whole = replace(self, term_kinds=kinds | dict(self.term_kinds), action_kinds=action_kinds)
         # An arm's or a drone's command may be a position.
-        commands = [name for name, size in terms if name in ("command", "commands") and size == 3]
+        commands = [name for name, size in terms if is_command(name, size)]
         kinds |= dict.fromkeys(commands if whole.is_legged else (), "velocity_command")
         return replace(whole, term_kinds=kinds | dict(self.term_kinds))
 
@@ -115,6 +124,9 @@ class Safety:
                     0 if numbers.get(n) == np.inf else numbers.get(n) for n in self.term_kinds
                 ]
                 entries[f"observation_term_{key}"] = json.dumps(values)
+        if self.quaternions:
+            orders = [self.quaternions.get(name, "none") for name in self.term_kinds]
+            entries["observation_term_quaternions"] = json.dumps(orders)
         if self.safe_time is not None:
             entries["safe_time"] = repr(float(self.safe_time))
         return entries

@@ -30,6 +30,9 @@ enum class TermKind : std::uint8_t {
   velocity_command,
 };
 
+/// The order of a gravity term that is given as the base's orientation in the world.
+enum class Quaternion : std::uint8_t { none, wxyz, xyzw };
+
 /// A `delta` is a change to apply once. A `gripper` keeps its last value on any fault.
 enum class ActionKind : std::uint8_t {
   unknown,
@@ -46,6 +49,7 @@ enum class MemoryKind : std::uint8_t { history, feedback, unstable };
 
 /// The enumerator's name, in static storage.
 const char* to_string(TermKind kind) noexcept;
+const char* to_string(Quaternion order) noexcept;
 const char* to_string(ActionKind kind) noexcept;
 const char* to_string(MemoryKind kind) noexcept;
 
@@ -57,6 +61,7 @@ struct Term {
   TermKind kind = TermKind::unknown;
   /// What the file states, in radians and seconds. Infinity turns a default off.
   std::optional<double> max_tilt = std::nullopt, frozen_after = std::nullopt;
+  Quaternion quaternion = Quaternion::none;
 };
 
 /// What a policy file says about its inputs and outputs. An empty list means unknown.

@@ -211,8 +211,10 @@ class Resolver {
       has_gravity = true;
       const double stated = term.max_tilt.value_or(is_legged_ ? default_max_tilt : HUGE_VAL);
       const double radians = options_.max_tilt.value_or(stated);
-      if (radians < M_PI)
-        rules_.tilts.push_back({elements(term), radians, float(std::cos(radians))});
+      Elements places = elements(term);
+      if (term.quaternion == Quaternion::wxyz)
+        std::rotate(places.begin(), places.begin() + 1, places.end());
+      if (radians < M_PI) rules_.tilts.push_back({places, radians, float(std::cos(radians))});
     }
     if (!has_gravity && options_.max_tilt && *options_.max_tilt < M_PI) {
       throw Error(

@@ -11,9 +11,10 @@ using Order = std::vector<std::uint32_t>;
 /// Places in the caller's observation.
 using Elements = std::vector<std::uint32_t>;
 
-/// A gravity vector, and how far it may lean.
+/// A gravity vector or a quaternion, and how far it may lean.
 struct TiltRule {
-  Elements xyz;
+  /// x, y and z, and then a quaternion's w.
+  Elements elements;
   double radians;
   float least_cosine;
 };

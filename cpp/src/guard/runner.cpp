@@ -280,7 +280,7 @@ Runner::Runner(const Policy& policy, const RunnerOptions& options)
   if (policy.is_real_time()) {
     std::vector<float> zeros(policy.observation_size()), action(policy.action_size());
     std::vector<double> wide_zeros(zeros.size()), wide_action(action.size());
-    for (const TiltRule& rule : data_->seat->rules.tilts) wide_zeros[rule.xyz[2]] = -1;
+    for (const TiltRule& rule : data_->seat->rules.tilts) wide_zeros[rule.elements.back()] = -1;
     (void)step(wide_zeros, wide_action, 0);
     (void)step(observation(), action);
     trip();

@@ -32,13 +32,17 @@ Status SensorCheck::look(const float* observation, std::size_t size) const noexc
   Status status;
   // A fall latches, so no lesser fault of the same sample may hide it.
   for (const TiltRule& rule : rules_.tilts) {
-    const float x = observation[rule.xyz[0]], y = observation[rule.xyz[1]];
-    const float z = observation[rule.xyz[2]], square = x * x + y * y + z * z;
-    if (!(square >= 0.25f && square <= 4)) {  // no unit vector, so the tilt is unknown
-      status = fault_at(Fault::observation_beyond_limit, rule.xyz[2]);
-    } else if (-z < rule.least_cosine * __builtin_sqrtf(square)) {
-      return fault_at(Fault::tilted, rule.xyz[2]);
+    const Elements& at = rule.elements;
+    const bool is_quaternion = at.size() == 4;
+    const float x = observation[at[0]], y = observation[at[1]], z = observation[at[2]];
+    const float w = is_quaternion ? observation[at[3]] : 0, square = x * x + y * y + z * z + w * w;
+    if (!(square >= 0.25f && square <= 4)) {  // not of unit length, so the tilt is unknown
+      status = fault_at(Fault::observation_beyond_limit, at[2]);
+      continue;
     }
+    const float cosine =
+        is_quaternion ? 1 - 2 * (x * x + y * y) / square : -z / __builtin_sqrtf(square);
+    if (cosine < rule.least_cosine) return fault_at(Fault::tilted, at[2]);
   }
   const std::vector<float>&low = rules_.limit_low, &high = rules_.limit_high;
   if (status.ok() && !low.empty() && all_within(observation, low.data(), high.data(), size))

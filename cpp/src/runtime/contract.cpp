@@ -139,6 +139,7 @@ constexpr const char* term_kinds[] = {"unknown",          "joint_position",  "jo
                                       "velocity_command"};
 constexpr const char* action_kinds[] = {"unknown",      "joint_position", "joint_velocity",
                                         "joint_torque", "delta",          "gripper"};
+constexpr const char* quaternions[] = {"none", "wxyz", "xyzw"};
 constexpr const char* memory_kinds[] = {"history", "feedback", "unstable"};
 
 template <class Kind, std::size_t count>
@@ -175,11 +176,15 @@ void read_term_safety(const Entries& entries, std::vector<Term>& terms) {
       read_kinds<TermKind>(entries, "observation_term_kinds", terms.size(), term_kinds);
   read_for_terms(entries, "observation_term_max_tilt", terms, &Term::max_tilt);
   read_for_terms(entries, "observation_term_frozen_after", terms, &Term::frozen_after);
+  const auto orders =
+      read_kinds<Quaternion>(entries, "observation_term_quaternions", terms.size(), quaternions);
   for (std::size_t i = 0; i < terms.size(); ++i) {
     const bool is_gravity = (terms[i].kind = kinds[i]) == TermKind::gravity;
-    if (is_gravity ? terms[i].size != 3 : terms[i].max_tilt.has_value()) {
+    const bool is_quaternion = (terms[i].quaternion = orders[i]) != Quaternion::none;
+    if (is_gravity ? terms[i].size != 3u + is_quaternion : terms[i].max_tilt || is_quaternion) {
       throw Error("the contract's term " + quote(terms[i].name) +
-                  " must be gravity, of 3 elements, to have that kind or a max_tilt");
+                  " must be gravity, of 3 elements or a quaternion of 4, to have that kind or a "
+                  "max_tilt");
     }
   }
 }
@@ -366,6 +371,7 @@ Contract bare_contract(std::size_t observation_size, std::size_t action_size,
 namespace td3 {
 
 const char* to_string(TermKind kind) noexcept { return detail::term_kinds[std::size_t(kind)]; }
+const char* to_string(Quaternion order) noexcept { return detail::quaternions[int(order)]; }
 const char* to_string(ActionKind kind) noexcept { return detail::action_kinds[std::size_t(kind)]; }
 const char* to_string(MemoryKind kind) noexcept { return detail::memory_kinds[std::size_t(kind)]; }
 
