@@ -64,7 +64,12 @@ def import_(
         typer.Option(metavar="NAME=1,48", help="Where a graph leaves it open; repeatable."),
     ] = None,
     spec: Annotated[
-        Path | None, typer.Option(metavar="F.toml", help="The processing around the network.")
+        Path | None,
+        typer.Option(metavar="F.toml|F.yaml", help="Our spec, or a vendor's deploy config."),
+    ] = None,
+    robot: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL.xml", help="A MuJoCo model, for joint names and ranges."),
     ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Keep mjlab's bare network, without its spec.")
@@ -94,6 +99,7 @@ def import_(
         state=state or (),
         input_shape=input_shape or (),
         spec=spec,
+        robot=robot,
         raw=raw,
         reseal=reseal,
         force=force,

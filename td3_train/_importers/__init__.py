@@ -24,14 +24,16 @@ from td3_train._importers import conversions, mjlab, spec_normalizer
 from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.decisions import from_actor
 from td3_train._importers.formats import read_source
+from td3_train._importers.given_spec import given_spec
 from td3_train._importers.network import Network, bounded
 from td3_train._importers.normalizer import StoredNormalizer, normalized
 from td3_train._importers.options import Options
+from td3_train._importers.other_networks import encoder_files, other_networks
 from td3_train._importers.processing import processed
 from td3_train._importers.questions import Given, Question
 from td3_train._importers.scaling import graph_to_bounds
 from td3_train._importers.settle import settled
-from td3_train._importers.spec import Spec, read_spec
+from td3_train._importers.spec import Spec
 from td3_train._importers.trials import Trials
 from td3_train._reporter import say
 from td3_train._run import folder as run_folder
@@ -65,17 +67,27 @@ def _expect_options_fit(source: Network | StoredActor, options: Options) -> None
         )
 
 
+def _upright(random: np.random.Generator, count: int, quaternion: str | None) -> Doubles:
+    """Gravity terms that lean a little, so that a runner takes the check vectors too."""
+    if quaternion:  # at any heading, and with either sign
+        heading, (x, y) = random.uniform(0, 2 * np.pi, count), random.uniform(-0.1, 0.1, (2, count))
+        parts = {"w": np.cos(heading), "x": x, "y": y, "z": np.sin(heading)}
+        leaning = np.stack([parts[each] for each in quaternion], axis=1)
+    else:
+        leaning = [0, 0, -1] + 0.2 * random.uniform(-1, 1, (count, 3))
+    return np.asarray(leaning / np.linalg.norm(leaning, axis=1, keepdims=True))
+
+
 def _episodes(network: Network, seen: Doubles | None, rows: int) -> Iterator[Doubles]:
     """Observations to check with. The later ones are for graphs that the first do not suit."""
     size, random = network.observation_size, np.random.default_rng(0)
     centre, spread = network.typical or (0, 1)
     count = max(rows, min(_SAMPLES, (1 << 20) // size))
     drawn = centre + spread * random.standard_normal((count, size))
-    kinds, start = network.draft.completed_safety(network.action_size).term_kinds, 0
+    safety, start = network.draft.completed_safety(network.action_size), 0
     for name, length in network.draft.observation_terms:
-        if kinds[name] == "gravity":  # upright, so that a runner takes the check vectors too
-            leaning = [0, 0, -1] + 0.2 * random.uniform(-1, 1, (count, 3))
-            drawn[:, start : start + 3] = leaning / np.linalg.norm(leaning, axis=1, keepdims=True)
+        if safety.term_kinds[name] == "gravity":
+            drawn[:, start : start + length] = _upright(random, count, safety.quaternions.get(name))
         start += length
     if seen is not None:
         drawn = seen[:: 1 if network.state_size else max(len(seen) // count, 1)][:count]
@@ -108,7 +120,7 @@ def _completed(network: Network, given: Given, trials: Trials | None) -> Network
     """With all that lies between the network and the env."""
     if trials:
         trials.expect_actions(network.action_size)
-    network = processed(network, given.spec)
+    network = processed(network, given.spec, given.others)
     network = bounded(network, given.options.action_bounds(network.action_size))
     return bounded(network, given.env_bounds)
 
@@ -166,9 +178,20 @@ def _import(file: Path, out: Path, options: Options, spec: Spec, trials: Trials 
     sizes = spec.term_sizes()
     if trials and not spec.observation:
         sizes = dict(trials.observations.terms) or {"": trials.observations.size}
-    source = read_source(data, file, options, sizes)
+    # Terms then feed every input but the memory, so no other output needs asking about.
+    feeds_back = any(term.source_kind == "output" for term in spec.observation)
+    reading = replace(options, state=[*options.state, "none"]) if feeds_back else options
+    source = read_source(data, file, reading, sizes)
     _expect_options_fit(source, options)
-    given, is_raw = Given(options, spec, trials.bounds if trials else None), False
+
+    def read_again(changed: Options) -> Network:
+        other = read_source(data, file, changed, sizes)
+        if isinstance(other, StoredActor):
+            raise UsageError("a term takes one of the network's outputs, but a checkpoint has one")
+        return normalized(other, _normalizer(other, options, spec))
+
+    others = other_networks(spec, reading, read_again)
+    given, is_raw = Given(options, spec, trials.bounds if trials else None, others), False
     if isinstance(source, StoredActor):
         network = _from_checkpoint(source, given, trials)
     else:
@@ -190,11 +213,7 @@ def _import(file: Path, out: Path, options: Options, spec: Spec, trials: Trials 
     elif mjlab.UNAPPLIED in facts.get("warning", "") or spec.normalizer:
         facts.pop("warning", None)
     network = replace(network, draft=replace(network.draft, source=facts))
-    longest = max(
-        [term.history or 1 for term in spec.observation]
-        + [spec.history.length if spec.history else 1]
-    )
-    return bytes(_sealed(network, seen, max(8, longest + 2)).SerializeToString())
+    return bytes(_sealed(network, seen, max(8, spec.longest_history + 2)).SerializeToString())
 
 
 def _naming(file: Path, error: Exception) -> UsageError | PolicyError:
@@ -212,9 +231,11 @@ def import_policy(file: Path, out: Path, options: Options) -> None:
         raise UsageError(f"{file} is a run of td3's own. Use `td3 export {file} -o {out}`")
     if file.is_dir() and (advice := conversions.for_folder(file)):
         raise _naming(file, PolicyError(advice))
-    inputs = [None if options.reseal else file, options.spec, options.scaler_file]
+    inputs = [None if options.reseal else file, options.spec, options.scaler_file, options.robot]
+    Output(out, "policy", inputs=inputs, force=options.force)
+    spec, write_spec = given_spec(file, out, options)
+    inputs += encoder_files(spec, options.spec).values()
     output = Output(out, "policy", inputs=inputs, force=options.force)
-    spec = read_spec(options.spec) if options.spec else Spec()
     with ExitStack() as stack:
         trials = None
         if options.env:
@@ -225,6 +246,7 @@ def import_policy(file: Path, out: Path, options: Options) -> None:
         except (_core.Error, PolicyError, UsageError) as error:
             raise _naming(file, error) from None
     output.write(data)
+    write_spec()
     contract = loaded.core.contract
     say(
         f"{contract.observation_size} observations, {contract.action_size} actions"

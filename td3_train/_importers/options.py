@@ -31,6 +31,7 @@ class Options:
     state: Sequence[str] = ()
     input_shape: Sequence[str] = ()
     spec: Path | None = None
+    robot: Path | None = None
     raw: bool = False
     reseal: bool = False
     force: bool = False

@@ -1,12 +1,12 @@
 """What a source may leave open, and what is known beside it to answer that."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from td3_train._importers.network import Bounds, open_ended
+from td3_train._importers.network import Bounds, Network, open_ended
 from td3_train._importers.options import Options
 from td3_train._importers.spec import Spec, limits
 
@@ -29,6 +29,8 @@ class Given:
     options: Options
     spec: Spec
     env_bounds: Bounds | None
+    # The networks behind the spec's terms.
+    others: Mapping[str, Network] = field(default_factory=dict)
 
     def bounds(self, size: int) -> Bounds | None:
         """What -1 and 1 would become. With a spec's scale, that is not yet the action."""

@@ -1,5 +1,6 @@
 """The file of `td3 import --spec`. docs/importing.md describes it."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from td3_serve._errors import UsageError, did_you_mean
 from td3_serve._observation import Doubles
 from td3_train._config.schema import ActionKind
 from td3_train._config.settings import read_toml
+from td3_train._exporters.safety import fits
 from td3_train._importers.network import Bounds
 
 Number = Annotated[float, Field(allow_inf_nan=False, ge=-3e38, le=3e38)]
@@ -21,6 +23,8 @@ Limits = float | list[float]
 Pairs = list[float] | list[list[float]]
 Name = Annotated[str, Field(min_length=1)]
 Length = Annotated[int, Field(ge=1, le=250)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Seconds = Annotated[Number, Field(gt=0)]
 TermKind = Literal[
     "joint_position",
     "joint_velocity",
@@ -31,10 +35,24 @@ TermKind = Literal[
     "unknown",
 ]
 
+_SOURCES = "previous_action, gait_phase, constant, step, output:NAME, network:FILE or term:NAME"
+# The keys of a term that only some sources have, and those that a source cannot do without.
+_KEYS_OF = {
+    None: ("quaternion",),
+    "gait_phase": ("period", "start", "min_command"),
+    "constant": ("value",),
+    "output": ("value",),
+    "network": ("inputs", "input_history"),
+}
+_REQUIRED = {"gait_phase": "period", "constant": "value", "network": "inputs"}
+_SOURCE_SIZES = {"gait_phase": 2, "step": 1}
+
 _EXPECTED = {
     **dict.fromkeys(
-        ["scale", "safe", "low", "high", "mean", "var", "std"], "a number or a list of numbers"
+        ["scale", "safe", "low", "high", "mean", "var", "std", "value", "fill", "target"],
+        "a number or a list of numbers",
     ),
+    "low_pass": "a number from 0 to below 1, or a list of those",
     **dict.fromkeys(["range", "clip", "raw_clip", "limit"], "[low, high] or a list of such pairs"),
     "offset": 'a number, a list of numbers, or for a term "action"',
     "kind": f"one of {', '.join(get_args(ActionKind))}, or a list of those",
@@ -42,7 +60,7 @@ _EXPECTED = {
 }
 
 
-class _Table(BaseModel):
+class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     @model_validator(mode="before")
@@ -53,12 +71,13 @@ class _Table(BaseModel):
         lowered = {key.lower(): value for key, value in table.items()}
         if len(lowered) != len(table):
             raise ValueError("a key is given twice, in two spellings")
-        for key in lowered.keys() - cls.model_fields.keys():
+        is_closed = cls.model_config["extra"] == "forbid"
+        for key in (key for key in lowered if is_closed and key not in cls.model_fields):
             raise ValueError(f"there is no key {key!r}.{did_you_mean(key, cls.model_fields)}")
         return lowered
 
 
-class Action(_Table):
+class Action(Table):
     names: list[Name] | None = None
     scale: Numbers | None = None
     offset: Numbers | None = None
@@ -70,20 +89,34 @@ class Action(_Table):
     kind: ActionKind | list[ActionKind] | None = None
     safe_time: Annotated[Number, Field(ge=0)] | None = None
     safe_extras: dict[Name, Numbers] = {}
+    low_pass: Share | list[Share] = 0
 
     @property
     def rescales(self) -> bool:
         return self.scale is not None or self.offset is not None
 
 
-class History(_Table):
-    length: Length
+class Hold(Table):
+    names: Annotated[list[Name], Field(min_length=1)]
+    target: Numbers
+    extras: dict[Name, Numbers] = {}
+
+
+class History(Table):
     layout: Literal["by_term", "by_frame"]
-    order: Literal["oldest_first", "newest_first"]
     fill: Literal["first", "zeros"]
+    length: Length | None = None
+    order: Literal["oldest_first", "newest_first"] | None = None
+    ages: Annotated[list[Annotated[int, Field(ge=0, lt=250)]], Field(max_length=250)] | None = None
+
+    @model_validator(mode="after")
+    def _says_which_frames(self) -> Self:
+        if any(bool(self.ages) == bool(each) for each in (self.length, self.order)):
+            raise ValueError("give both length and order, or else ages")
+        return self
 
 
-class Term(_Table):
+class Term(Table):
     name: Name
     names: list[Name] | Literal["action"] | None = None
     size: Annotated[int, Field(ge=1, le=_core.max_elements)] | None = None
@@ -91,15 +124,65 @@ class Term(_Table):
     offset: Numbers | Literal["action"] = 0
     clip: Pairs | None = None
     range: Pairs | None = None
-    source: Literal["previous_action"] | None = None
-    history: Length | None = None
+    history: Annotated[int, Field(ge=0, le=250)] | None = None
+    fill: Numbers | None = None
+    input: Name | None = None
     kind: TermKind | None = None
+    quaternion: Literal["wxyz", "xyzw"] | None = None
     limit: Pairs | None = None
     max_tilt: Annotated[float, Field(gt=0)] | None = None
     frozen_after: Annotated[float, Field(gt=0)] | None = None
+    source: str | None = None
+    period: Seconds | None = None
+    start: Number = 0
+    min_command: Annotated[Number, Field(ge=0, le=1e9)] = 0
+    value: Numbers | None = None
+    inputs: Annotated[list[Name], Field(min_length=1)] | None = None
+    input_history: Length = 1
+
+    @model_validator(mode="after")
+    def _fits_its_source(self) -> Self:
+        form = r"previous_action|gait_phase|constant|step|(output|network|term):.+"
+        if self.source is not None and not re.fullmatch(form, self.source):
+            raise ValueError(f"a source is {_SOURCES}, and not {self.source!r}")
+        kind, given = self.source_kind, self.model_fields_set
+        special = {key for keys in _KEYS_OF.values() for key in keys}
+        for key in sorted((given & special).difference(_KEYS_OF.get(kind, ()))):
+            takers = [str(each or "none") for each, keys in _KEYS_OF.items() if key in keys]
+            raise ValueError(f"{key} is for a term whose source is {' or '.join(takers)}")
+        if kind in _REQUIRED and _REQUIRED[kind] not in given:
+            raise ValueError(f"the source {kind} needs `{_REQUIRED[kind]}`")
+        if self.quaternion and self.kind not in (None, "gravity"):
+            raise ValueError('a quaternion becomes gravity, so it needs kind = "gravity"')
+        if self.quaternion and (self.size or 4, len(self.names or "wxyz")) != (4, 4):
+            raise ValueError("a quaternion has 4 elements. Leave out its size and names")
+        return self
+
+    @property
+    def source_kind(self) -> str | None:
+        return self.source and self.source.partition(":")[0]
+
+    @property
+    def source_name(self) -> str:
+        """What follows the colon."""
+        return (self.source or "").partition(":")[2]
+
+    def sizes(self, actions: int) -> set[int]:
+        """Each that its keys give its value."""
+        if self.quaternion:
+            return {3}
+        like_action = self.source == "previous_action" or "action" in (self.names, self.offset)
+        sizes = {
+            self.size,
+            actions if like_action else None,
+            _SOURCE_SIZES.get(self.source or ""),
+            *(len(each) for each in (self.names, self.value) if isinstance(each, list)),
+        }
+        usual = {3} if self.kind and not fits(self.kind, 1) else set()
+        return {size for size in sizes if size is not None} or usual
 
 
-class Statistics(_Table):
+class Statistics(Table):
     formula: Literal["sb3", "rl_games", "rsl_rl", "skrl", "standard", "none"]
     file: str | None = None
     mean: list[Number] | None = None
@@ -109,9 +192,10 @@ class Statistics(_Table):
     clip: Annotated[float, Field(gt=0)] | None = None
 
 
-class Spec(_Table):
-    period: Annotated[Number, Field(gt=0)] | None = None
+class Spec(Table):
+    period: Seconds | None = None
     action: Action = Action()
+    hold: Hold | None = None
     history: History | None = None
     observation: list[Term] = []
     normalizer: Statistics | None = None
@@ -121,7 +205,8 @@ class Spec(_Table):
         if self.history and not self.observation:
             raise ValueError("[history] needs the [[observation]] terms that it stacks")
         for term in self.observation:
-            if (term.history or 1) > 1 and not self.history:
+            length = max(term.history or 1, term.input_history)
+            if length > 1 and not (self.history and self.history.order):
                 raise ValueError(
                     f"{term.name!r} has a history, so [history] must give length, layout, order "
                     "and fill"
@@ -130,17 +215,29 @@ class Spec(_Table):
 
     @property
     def changes_values(self) -> bool:
-        return bool(self.action.rescales or self.action.raw_clip or self.observation)
+        action = self.action
+        parts = action.rescales, action.raw_clip, np.any(action.low_pass), self.hold
+        return any(parts) or bool(self.observation)
+
+    @property
+    def longest_history(self) -> int:
+        """In steps."""
+        lengths = [max(term.history or 1, term.input_history) for term in self.observation]
+        if history := self.history:
+            lengths.append(history.length or max(history.ages or [0]) + 1)
+        return max(lengths, default=1)
 
     def term_sizes(self) -> dict[str, int]:
-        """What each term adds to the network's input. None, unless the spec alone tells all."""
-        actions, length = len(self.action.names or ()), self.history.length if self.history else 1
-        sizes = {
-            t.name: (t.size or (len(t.names) if isinstance(t.names, list) else actions))
-            * (t.history or length)
-            for t in self.observation
-        }
-        return sizes if all(sizes.values()) else {}
+        """What each term, or each named input, has of the network's input, if the spec tells."""
+        action, history = self.action, self.history
+        lists = [each for each in (action.names, action.offset) if isinstance(each, list)]
+        frames = (history.length or len(history.ages or ())) if history else 1
+        sizes: Counter[str] = Counter()
+        for term in (term for term in self.observation if term.history != 0):
+            if not (size := max(term.sizes(len(lists[0]) if lists else 0), default=0)):
+                return {}
+            sizes[term.input or term.name] += size * (term.history or frames)
+        return sizes
 
 
 def per_element(numbers: Any, size: int, what: str) -> Doubles:
@@ -184,11 +281,14 @@ def _describe(error: Any, table: dict[str, Any]) -> str:
     return f"{place}: {error['msg'][0].lower()}{error['msg'][1:]}"
 
 
-def read_spec(path: Path) -> Spec:
-    table = read_toml(path)
-    if not table:
-        raise UsageError(f"{path} is empty")
+def checked_spec(table: dict[str, Any], origin: object) -> Spec:
     try:
         return Spec.model_validate(table)
     except ValidationError as error:
-        raise UsageError(f"{path}: {_describe(error.errors()[0], table)}") from None
+        raise UsageError(f"{origin}: {_describe(error.errors()[0], table)}") from None
+
+
+def read_spec(path: Path) -> Spec:
+    if not (table := read_toml(path)):
+        raise UsageError(f"{path} is empty")
+    return checked_spec(table, path)

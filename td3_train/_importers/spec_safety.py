@@ -12,8 +12,14 @@ from td3_train._importers.spec import Action, Spec, Term, limits, per_element
 _LARGEST = np.finfo(np.float32).max
 
 
-def _term_kind(term: Term, size: int, action: Action) -> str | None:
+def term_kind(term: Term, size: int, action: Action) -> str:
+    return _stated_kind(term, size, action) or implied_kind(term.name, size)
+
+
+def _stated_kind(term: Term, size: int, action: Action) -> str | None:
     """None where it is left to the term's name."""
+    if term.quaternion:
+        return "gravity"
     if term.kind and not fits(term.kind, size):
         raise UsageError(f"the term {term.name!r} has {size} elements, but {term.kind} has 3")
     # With an offset, the caller gives the position itself.
@@ -34,7 +40,7 @@ def _with_terms(safety: Safety, spec: Spec, sizes: dict[str, int]) -> Safety:
                 "frozen_after"
             )
     given = [term for term in terms if not term.source]
-    kinds = {t.name: kind for t in given if (kind := _term_kind(t, sizes[t.name], spec.action))}
+    kinds = {t.name: kind for t in given if (kind := _stated_kind(t, sizes[t.name], spec.action))}
     for term in (term for term in given if term.max_tilt):
         if kinds.setdefault(term.name, implied_kind(term.name, sizes[term.name])) != "gravity":
             raise UsageError(f'{term.name!r} has a max_tilt, which needs kind = "gravity"')
@@ -50,6 +56,7 @@ def _with_terms(safety: Safety, spec: Spec, sizes: dict[str, int]) -> Safety:
         {term.name: term.frozen_after for term in given if term.frozen_after},
         safety.safe_time,
         safety.safe_extras,
+        {term.name: term.quaternion for term in given if term.quaternion},
     )
 
 

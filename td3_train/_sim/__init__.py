@@ -1,0 +1,1 @@
+"""`td3 sim`: a rehearsal in MuJoCo."""
