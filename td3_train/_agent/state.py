@@ -23,16 +23,26 @@ from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite, magnitude
 from td3_train._errors import DivergenceError, TrainingError, TransitionError
-from td3_train._learn.compiled import CompiledExecutor
+from td3_train._learn import native
+from td3_train._learn.compiled import CompiledExecutor, is_worth_compiling
 from td3_train._learn.cuda_graph import CudaGraphExecutor
 from td3_train._learn.executor import Executor
 from td3_train._learn.learner import Learner
 from td3_train._learn.losses import Losses
-from td3_train._learn.native import NativeExecutor
 from td3_train._run.checkpoint import Arrays, Checkpoint, within
 
 # Of the newest transitions, so many are kept with an actor, to see how it acts.
 _KEPT, _NEWEST = 256, 2000
+
+
+def _executor_for(config: Config, interface: Interface, is_on_gpu: bool) -> type[Executor]:
+    if config.executor == "torch":
+        return Executor
+    if is_on_gpu:
+        return CudaGraphExecutor
+    if config.executor == "auto" and not native.lacks(config, interface):
+        return native.NativeExecutor
+    return CompiledExecutor if is_worth_compiling(config) else Executor
 
 
 class AgentState:
@@ -49,12 +59,7 @@ class AgentState:
         self.experience = experience = Experience(config, interface, self._gpu or HOST)
         sizes = experience.inputs.size, experience.critic_input_size, interface.actions.size
         self.learner = Learner(*sizes, config, self.device)
-        wanted: type[Executor] = CudaGraphExecutor if is_on_gpu else NativeExecutor
-        if not is_on_gpu and (config.executor == "compiled" or wanted.lacks(config, interface)):
-            wanted = CompiledExecutor
-        self.executor = (Executor if config.executor == "torch" else wanted)(
-            self.learner, experience
-        )
+        self.executor = _executor_for(config, interface, is_on_gpu)(self.learner, experience)
         self.reviewer = Reviewer(experience, self.learner, interface.stored_observations.labels)
         self.steps = self.logged = 0
         # The steps after which an evaluation's episode ends, or 0.
@@ -195,11 +200,10 @@ class AgentState:
         experience = self.experience
         if experience.history.is_needed:
             raise UsageError("single transitions lack the past that this actor sees. Use add_data")
+        if self.config.batch_norm and len(batch.envs) == 1:
+            raise UsageError("batch_norm needs a batch of at least 2 transitions")
         experience.point_out_other_units(batch.action)
         experience.note_logged(batch)
-        if experience.returns:  # as if each reward went on until a termination
-            horizon = 1 / np.maximum(1 - self.config.gamma * ~batch.terminated, 1e-3)
-            experience.returns.add((batch.reward * horizon).tolist())
         numbers = np.array([batch.reward, self.config.gamma * ~batch.terminated], np.float32)[
             ..., None
         ]
@@ -211,6 +215,7 @@ class AgentState:
         rows = np.hstack([fields[name] for name in experience.buffer.columns])
         if experience.scaling.is_due or not self.learner.updates:
             self.reviewer.review(self.steps, True, rows)
+        experience.count_single_steps(batch)
         self.executor.learn(rows, self.random)
         return self._losses()
 

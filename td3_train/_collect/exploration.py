@@ -26,13 +26,13 @@ class Explorer:
         self.history = Inputs.of(config, interface).history()
         # For each env: the last noise, and the number of the actor whose turn it is.
         self._noise, self._turns = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
-        # In the warm-up, its random action is in place of that noise, for so many more steps.
-        self._holds = np.zeros(0, np.intp)
+        # In the warm-up: its random action, which it keeps for so many more steps.
+        self._kept, self._holds = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
         chances = np.cumsum(1 / np.arange(1, config.warmup_hold + 1))
         self._hold_chances = chances / chances[-1]
 
     def reserve(self, count: int) -> None:
-        self._holds = with_rows(self._holds, count)
+        self._kept, self._holds = with_rows(self._kept, count), with_rows(self._holds, count)
         self.history.reserve(count)
         self._noise, self._turns = with_rows(self._noise, count), with_rows(self._turns, count)
 
@@ -101,20 +101,21 @@ class Explorer:
             return draws
         if np.count_nonzero(is_new := self._holds[envs] == 0):
             new = envs[is_new]
-            self._noise[new] = draws[is_new]
+            self._kept[new] = draws[is_new]
             self._holds[new] = 1 + self._hold_chances.searchsorted(self._random.random(len(new)))
         self._holds[envs] -= 1
-        return self._noise[envs]
+        return self._kept[envs]
 
     def capture(self) -> dict[str, Rows]:
         return {
             "noise": self._noise,
             "turns": self._turns,
+            "kept": self._kept,
             "holds": self._holds,
             **self.history.capture(),
         }
 
     def restore(self, arrays: Mapping[str, Rows]) -> None:
         self._noise, self._turns = arrays["noise"], arrays["turns"]
-        self._holds = arrays["holds"]
+        self._kept, self._holds = arrays.get("kept", self._noise.copy()), arrays["holds"]
         self.history.restore(arrays)

@@ -67,8 +67,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# Presets whose default warm-up is shorter.
-LONGEST_WARMUP = {"strong": 5_000}
-
 # Presets whose learning starts at a number of batches, whatever the batch size is set to.
 LEARNING_STARTS_IN_BATCHES = {"compact": 10}
+
+
+def longest_warmup(preset: str) -> int:
+    return 5_000 if preset == "strong" else 25_000

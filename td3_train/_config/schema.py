@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from td3_train._config.presets import LONGEST_WARMUP
+from td3_train._config.presets import longest_warmup
 
 
 def _not_a_truth_value(value: Any) -> Any:
@@ -144,7 +144,7 @@ class Config(BaseModel):
     buffer_size: PositiveCount = 1_000_000
     recency: Annotated[Real, Field(ge=0, le=100)] = 0.0
     updates_per_step: Annotated[Real, Field(gt=0, le=10_000)] = 1.0
-    learning_starts: Count | None = None
+    learning_starts: Annotated[Count | None, _Auto] = None
 
     # Exploration
     exploration_noise: NotNegative = 0.1
@@ -198,7 +198,7 @@ class Config(BaseModel):
 
     def _refuse_conflicts(self) -> None:
         """Pairs of settings of which one would have no effect, or a wrong one."""
-        has_atoms, is_stochastic = self.critic_atoms > 1, self.stochastic_actor
+        has_atoms = self.critic_atoms > 1
         conflicts = {
             "loss = huber is for critics that give one value, so it needs critic_atoms = 1": (
                 has_atoms and self.loss == "huber"
@@ -207,24 +207,39 @@ class Config(BaseModel):
             "normalize_rewards = true, or a reward_scale that keeps the values there": (
                 has_atoms and not (self.normalize_rewards or self.reward_scale)
             ),
+            "batch_norm needs a batch_size of at least 2": self.batch_norm and self.batch_size == 1,
             "normalize_rewards would undo reward_scale. Give only one of them": (
                 self.normalize_rewards and self.reward_scale
             ),
         }
-        for name in ("exploration_noise", "noise_kind", "target_noise", "target_noise_clip"):
-            is_set = getattr(self, name) != Config.model_fields[name].default
-            is_set &= not (name == "target_noise" and self.target_noise == 0)
-            conflicts[
-                f"a stochastic_actor learns its own noise, which actor_deviation sets, so {name} "
-                "needs stochastic_actor = false"
-            ] = is_stochastic and is_set
         for reason in (reason for reason, applies in conflicts.items() if applies):
             raise ValueError(reason)
 
 
-def warmup(config: Config) -> int:
+def without_effect(config: Config) -> dict[str, str]:
+    """The settings that others switch off, each with the reason. They must not be given."""
+    reasons = {}
+    if config.stochastic_actor:
+        names = ["exploration_noise", "noise_kind", "ou_theta", "ou_dt", "target_noise_clip"]
+        for name in names + ["target_noise"] * (config.target_noise != 0):
+            reasons[name] = (
+                f"a stochastic_actor learns its own noise, which actor_deviation sets, so {name} "
+                "needs stochastic_actor = false"
+            )
+    else:
+        reasons["actor_deviation"] = (
+            "actor_deviation needs stochastic_actor = true. Other actors have exploration_noise"
+        )
+    if config.final_lr_share == 1:
+        reasons["lr_decay_updates"] = (
+            "lr_decay_updates needs a final_lr_share below 1, or the learning rates do not fall"
+        )
+    return reasons
+
+
+def warmup(config: Config, longest: int | None = None) -> int:
     """Steps of random actions: as set, or else the preset's, cut to a tenth of a shorter run."""
-    longest = LONGEST_WARMUP.get(config.preset, 25_000)
+    longest = longest or longest_warmup(config.preset)
     return min(longest, config.steps // 10) if config.warmup_steps is None else config.warmup_steps
 
 
@@ -232,6 +247,13 @@ def first_update(config: Config) -> int:
     """Transitions before learning starts."""
     return warmup(config) if config.learning_starts is None else config.learning_starts
 
+
+def planned_updates(config: Config) -> int:
+    return max(round((config.steps - first_update(config)) * config.updates_per_step), 1)
+
+
+# These take "auto" for None.
+AUTOMATIC = frozenset(n for n, field in Config.model_fields.items() if _Auto in field.metadata)
 
 # These change how a run is carried out, and not what is learnt.
 INCIDENTAL = frozenset(

@@ -5,6 +5,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,17 @@ from pydantic import ValidationError
 
 from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_serve._text import UNDECODED, as_text
+from td3_train._config import version1
 from td3_train._config.presets import LEARNING_STARTS_IN_BATCHES, PRESETS
-from td3_train._config.schema import DESCRIPTIVE, FIXED_AT_START, Config, first_update, warmup
+from td3_train._config.schema import (
+    AUTOMATIC,
+    DESCRIPTIVE,
+    FIXED_AT_START,
+    Config,
+    planned_updates,
+    warmup,
+    without_effect,
+)
 from td3_train._envs.make import absolute_name
 from td3_train._errors import newer_format
 from td3_train._run.checkpoint import read_header
@@ -34,6 +44,8 @@ _MARKS_OF_A_WHOLE_CONFIG = {
     "optimistic_reset",
     "critic_layer_norm",
 }
+# Unless they are given, these follow from other settings when a run starts.
+_DERIVED = ("lr_decay_updates", "learning_starts", "warmup_steps")
 # What other libraries call a setting, where spelling alone would not lead to ours.
 _KNOWN_AS = {
     "lr": "'actor_lr' and 'critic_lr'",
@@ -99,6 +111,10 @@ def _culprit(text: str, error: Exception) -> str:
 
 
 def read_settings(path: Path) -> Settings:
+    return _as_it_was_meant(_read_as_written(path))
+
+
+def _read_as_written(path: Path) -> Settings:
     """A file without a `format_version` has version 1, so that version is never written."""
     table = read_toml(path)
     version = table.pop("format_version", FORMAT_VERSION)
@@ -114,18 +130,31 @@ def read_settings(path: Path) -> Settings:
         raise UsageError(f"{path}: {error}") from None
     if len(settings) != len(table):
         raise UsageError(f"{path} gives a setting twice, in two spellings")
-    return _as_it_was_meant(settings)
+    return settings
+
+
+def _is_whole(settings: Settings) -> bool:
+    return settings.keys() >= _MARKS_OF_A_WHOLE_CONFIG
+
+
+def _is_of_the_first_release(settings: Settings) -> bool:
+    return _is_whole(settings) and "critic_atoms" not in settings
 
 
 def _as_it_was_meant(settings: Settings) -> Settings:
-    """A run's whole config.toml of the first release lacks the settings that presets have since.
+    """So that the first release's `strong` is the recipe of its time, and no mixture."""
+    return version1.LATER | settings if _is_of_the_first_release(settings) else settings
 
-    They get their defaults, so that its `strong` is the recipe of its time, and no mixture.
-    """
-    if not settings.keys() >= _MARKS_OF_A_WHOLE_CONFIG or "critic_atoms" in settings:
-        return settings
-    later = PRESETS["strong"].keys() - settings.keys()
-    return {name: Config.model_fields[name].default for name in later} | settings
+
+def _for_another_run(settings: Settings) -> Settings:
+    """A run's whole config loses what it had derived, which then follows the new run's steps."""
+    if not _is_whole(settings) or _is_of_the_first_release(settings):
+        return _as_it_was_meant(settings)
+    for name in _DERIVED:
+        rest = {key: value for key, value in settings.items() if key != name}
+        with suppress(UsageError):  # other settings may yet put it right
+            settings = rest if getattr(resolve(rest), name) == settings.get(name) else settings
+    return settings
 
 
 def gather(
@@ -133,7 +162,7 @@ def gather(
 ) -> Settings:
     """All that a call of `train` or `sweep` gives, with the env's name as it works anywhere."""
     named = {name: value for name, value in (("preset", preset), ("env", env)) if value is not None}
-    given = merge(read_settings(Path(file)) if file else {}, settings, named)
+    given = merge(_for_another_run(_read_as_written(Path(file))) if file else {}, settings, named)
     if isinstance(given.get("env"), str):
         given["env"] = absolute_name(given["env"])
     return given
@@ -187,8 +216,14 @@ def validate(settings: Mapping[str, Any]) -> Config:
         raise UsageError(f"{name} cannot be {settings[name]!r}: {reason}") from None
 
 
-def resolve(settings: Mapping[str, Any]) -> Config:
-    """A new run's config: the preset that `settings` name, then the rest of them."""
+def _expect_effect(config: Config, given: Iterable[str]) -> None:
+    reasons = without_effect(config)
+    for name in filter(reasons.__contains__, given):
+        raise UsageError(reasons[name])
+
+
+def resolve(settings: Mapping[str, Any], stored_preset: Settings | None = None) -> Config:
+    """A new run's config: the preset that `settings` name, or one as stored; then the rest."""
     settings = merge(settings)
     preset = str(settings.get("preset", "td3")).strip().lower()
     if preset not in PRESETS:
@@ -196,7 +231,13 @@ def resolve(settings: Mapping[str, Any]) -> Config:
             f"there is no preset {preset!r}; there are {listing(PRESETS)}."
             + did_you_mean(preset, PRESETS)
         )
-    config = validate(merge(PRESETS[preset], settings, {"preset": preset}))
+    base = stored_preset or PRESETS[preset]
+    config = validate(merge(base, settings, {"preset": preset}))
+    given = [name for name in settings if getattr(config, name) is not None]
+    if _is_whole(settings):  # it also lists what nobody chose
+        usual = Config().model_dump()
+        given = [n for n in given if getattr(config, n) not in (usual[n], base.get(n))]
+    _expect_effect(config, given)
     # Settled now, so that resuming with more steps does not start the warm-up again.
     settled = {"warmup_steps": warmup(config)}
     if config.learning_starts is None and preset in LEARNING_STARTS_IN_BATCHES:
@@ -207,10 +248,10 @@ def resolve(settings: Mapping[str, Any]) -> Config:
 
 def _with_schedule(config: Config) -> Config:
     """Settled too, so that more steps do not raise the learning rates again."""
-    if config.final_lr_share == 1 or config.lr_decay_updates:
-        return config
-    updates = (config.steps - first_update(config)) * config.updates_per_step
-    return config.model_copy(update={"lr_decay_updates": max(round(updates), 1)})
+    updates = config.lr_decay_updates or planned_updates(config)
+    return config.model_copy(
+        update={"lr_decay_updates": None if config.final_lr_share == 1 else updates}
+    )
 
 
 def amend(config: Config, settings: Mapping[str, Any]) -> Config:
@@ -228,11 +269,16 @@ def amend(config: Config, settings: Mapping[str, Any]) -> Config:
             raise UsageError(
                 f"{name} has replaced the env's own, which the run lacks. Give a value"
             )
+    _expect_effect(amended, (n for n, value in amended if value not in (None, getattr(config, n))))
     return _with_schedule(amended.model_copy(update={"preset": config.preset}))
 
 
 def to_toml(config: Config) -> str:
-    """TOML has no null, so what is unset is left out; the checkpoint has the whole config."""
+    """TOML has no null, so what is unset is "auto" or left out; the checkpoint has it all."""
+    settings = config.model_dump()
+    settings |= {name: "auto" for name in AUTOMATIC if settings[name] is None}
+    if config.lr_decay_updates == planned_updates(config):  # so it follows the steps in a copy
+        del settings["lr_decay_updates"]
 
     def without_none(value: Any) -> Any:
         if isinstance(value, dict):
@@ -240,6 +286,6 @@ def to_toml(config: Config) -> str:
         return value
 
     try:
-        return tomli_w.dumps(without_none(config.model_dump()))
+        return tomli_w.dumps(without_none(settings))
     except TypeError:
         raise UsageError("a list in env_kwargs cannot hold None, since TOML has no null") from None

@@ -1,4 +1,4 @@
-"""The defaults and presets that a sweep.json of format version 1 means, but does not hold.
+"""What the first release's sweep.json and config.toml mean, but do not hold.
 
 They never change.
 """
@@ -66,6 +66,23 @@ DEFAULTS: dict[str, Any] = {
     "log_every": 1000,
     "checkpoint_every": 10000,
     "replay_episode": True,
+}
+
+LONGEST_WARMUP = 25_000
+
+# The learner's settings that came later, with the values by which that release learnt.
+LATER: dict[str, Any] = {
+    "critic_atoms": 1,
+    "batch_norm": False,
+    "weight_norm": False,
+    "stochastic_actor": False,
+    "actor_deviation": 0.15,
+    "normalize_rewards": False,
+    "saturation_penalty": 0.0,
+    "target_actor": True,
+    "final_lr_share": 1.0,
+    "recency": 0.0,
+    "warmup_hold": 1,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {

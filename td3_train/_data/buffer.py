@@ -6,13 +6,18 @@ from itertools import accumulate
 import numpy as np
 
 from td3_serve._errors import UsageError
-from td3_serve._observation import Floats
+from td3_serve._observation import Doubles, Floats
 from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 
 # Rows of transitions, by the names of their fields. Each is a matrix of float32.
 Fields = Mapping[str, Rows]
 
 _MOST_WAITING = 1024
+
+
+def _ranks(chances: Doubles, count: int, recency: float) -> Indices:
+    """For even `chances` from 0 to 1."""
+    return np.minimum((chances ** (1 / (1 + recency)) * count).astype(np.intp), count - 1)
 
 
 class ReplayBuffer:
@@ -32,6 +37,8 @@ class ReplayBuffer:
         self.table = device.zeros(capacity, ends[-1])
         # Rows from the host gather here, and go to a GPU together.
         self._waiting: list[Floats] = []
+        # The counts of added rows at which logged data begins and ends, in turns.
+        self.logs: list[int] = []
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -64,12 +71,35 @@ class ReplayBuffer:
             places = np.arange(self.added - len(rows), self.added)[-self.capacity :] % self.capacity
             self.table[self.device.put(places)] = rows[-self.capacity :]
 
+    def mark_logged(self, start: int) -> None:
+        """The rows since so many had been added."""
+        if self.logs and self.logs[-1] == start:
+            self.logs[-1] = self.added
+        else:
+            self.logs += [start, self.added]
+        while self.logs[1] <= self.added - self.capacity:
+            del self.logs[:2]
+
     def draw(self, random: np.random.Generator, count: int, recency: float) -> Indices:
-        """Places of rows. One's chance grows as its rank, from the oldest, to the `recency`."""
+        """Places of rows. One's chance grows as its rank, from the oldest, to the `recency`.
+
+        Logged rows have no rank: they get their share of the draws, evenly.
+        """
         if not recency:
             return random.integers(0, min(self.added, self.capacity), count)
-        ranks = (random.random(count) ** (1 / (1 + recency)) * len(self)).astype(np.intp)
-        places: Indices = self.added - len(self) + np.minimum(ranks, len(self) - 1)
+        oldest, chances = self.added - len(self), random.random(count)
+        if not self.logs or self.logs[-1] <= oldest:
+            return (oldest + _ranks(chances, len(self), recency)) % self.capacity
+        # The spans of logged rows, and after them those of the others.
+        edges = np.maximum([oldest, *self.logs, self.added], oldest)
+        spans = np.column_stack([edges[:-1], edges[1:]])
+        starts, stops = np.vstack([spans[1::2], spans[::2]]).T
+        ends = np.cumsum(stops - starts)
+        logged, ranks = ends[len(self.logs) // 2 - 1], _ranks(chances, len(self), 0)
+        is_own, own = ranks >= logged, len(self) - logged
+        ranks[is_own] = logged + _ranks((chances[is_own] * len(self) - logged) / own, own, recency)
+        span = ends.searchsorted(ranks, "right")
+        places: Indices = stops[span] - ends[span] + ranks
         return places % self.capacity
 
     def take(self, places: Rows) -> Rows:

@@ -24,6 +24,8 @@ from td3_train._run.checkpoint import Arrays, Checkpoint, within
 # A checkpoint holds the buffer in pieces of this many bytes, and reads one at a time.
 _PIECE_BYTES = 16 << 20
 _EPISODES_AT_ONCE = 4096
+# Rows from which the returns are estimated anew, after a glitch has spoilt their statistics.
+_RECOUNTED_ROWS = 4096
 
 
 def _pieces(rows: Floats) -> Arrays:
@@ -65,8 +67,10 @@ class Experience:
         self.scaling = Scaling(size, config)
         self.returns = ReturnStatistics() if config.normalize_rewards else None
         self.history, self.windows = self._episodes(0)
-        # The statistics' count that they are of, or None if they are out of date.
+        # The statistics' count and the rewards' divisor that they are of, or None if out of date.
         self._normalizers_at: float | None = None
+        self._normalizers_by: float | None = None
+        self._without_rewards: Normalizer | None = None
         self._normalizers: tuple[Normalizer | None, Normalizer | None] = None, None
         self._warned_of_bounds = False
 
@@ -82,26 +86,31 @@ class Experience:
     def normalizers(self) -> tuple[Normalizer | None, Normalizer | None]:
         """For whole rows of the buffer, and for the actor's inputs. None would change nothing."""
         scaling = self.scaling
-        is_running = self._config.normalize_observations is True
-        count = scaling.statistics.total if is_running or self.returns else 0
+        count = scaling.statistics.total if self._config.normalize_observations is True else 0
         if self._normalizers_at != count:
-            self._normalizers_at, by_element = count, scaling.normalizer()
-            whole = by_element and by_element.picked(self._elements)
-            inputs = whole and whole.picked(self.buffer.columns["obs"])
-            if self.reward_divisor != 1 or scaling.clips_rewards:
-                whole = self._with_rewards(whole or Normalizer.identity(len(self._elements)))
-            self._normalizers = whole, inputs
+            self._normalizers_at, self._normalizers_by = count, None
+            by_element = scaling.normalizer()
+            self._without_rewards = whole = by_element and by_element.picked(self._elements)
+            self._normalizers = whole, whole and whole.picked(self.buffer.columns["obs"])
+        if self._normalizers_by != (divisor := self.reward_divisor):
+            self._normalizers_by = divisor
+            self._normalizers = self._with_rewards(divisor), self._normalizers[1]
         return self._normalizers
 
     @property
     def reward_divisor(self) -> float:
-        return self.returns.divisor if self.returns else self.scaling.reward_divisor
+        scaling, returns = self.scaling, self.returns
+        return returns.divisor(scaling.largest_reward) if returns else scaling.reward_divisor
 
-    def _with_rewards(self, normalizer: Normalizer) -> Normalizer:
+    def _with_rewards(self, divisor: float) -> Normalizer | None:
         scaling, column = self.scaling, self.buffer.columns["return"]
-        normalizer.divisor[column] = self.reward_divisor
+        if divisor == 1 and not scaling.clips_rewards:
+            return self._without_rewards
+        before = self._without_rewards or Normalizer.identity(len(self._elements))
+        normalizer = Normalizer(before.mean, before.divisor.copy(), before.limit.copy())
+        normalizer.divisor[column] = divisor
         if scaling.clips_rewards:
-            normalizer.limit[column] = scaling.peak_reward / self.reward_divisor
+            normalizer.limit[column] = scaling.peak_reward / divisor
         return normalizer
 
     def sample(self, most: int, of_newest: int | None = None) -> Floats:
@@ -126,6 +135,30 @@ class Experience:
 
         self.scaling.review(draw, has_learnt)
         self._normalizers_at = None
+        # A reward that was cut at the alarm counts as ten times the largest.
+        if self.returns and self.returns.peak_reward > 100 * self.scaling.largest_reward:
+            self._recount_returns(self.sample(_RECOUNTED_ROWS) if rows is None else rows, steps)
+
+    def _recount_returns(self, rows: Floats, steps: float) -> None:
+        """A glitch was counted before it could be told from the rest. A row sums `steps` rewards.
+
+        The buffer does not know its episodes, so rows that were drawn at random stand for one.
+        """
+        at = self.buffer.columns
+        rewards, discounts = rows[:, at["return"].start], rows[:, at["discount"].start]
+        is_meant = abs(rewards) <= 10 * steps * self.scaling.largest_reward
+        self.returns = returns = ReturnStatistics()
+        returns.add_in_a_row((rewards * is_meant).tolist(), discounts.tolist())
+        returns.peak_reward = min(returns.peak_reward, self.scaling.largest_reward)
+        self.windows.forget_discounted()
+
+    def count_single_steps(self, batch: Steps) -> None:
+        """Towards the returns, as if each reward went on until a termination."""
+        if self.returns:
+            most = self.scaling.peak_reward if self.scaling.clips_rewards else np.inf
+            rewards = batch.reward * (abs(batch.reward) <= most)
+            horizon = 1 / np.maximum(1 - self._config.gamma * ~batch.terminated, 1e-3)
+            self.returns.add((rewards * horizon).tolist(), rewards.tolist())
 
     def to_unit(self, actions: Rows) -> Rows:
         unit = self._actions.clip_unit(self._actions.to_unit(actions))
@@ -161,14 +194,17 @@ class Experience:
         if np.count_nonzero(steps.is_lost):
             self.end(steps.envs[steps.is_lost])
             steps = steps.only(np.flatnonzero(~steps.is_lost))
-        if len(steps.envs):
-            self._add(steps, self.history, self.windows)
+        if not len(steps.envs):
+            return
+        if self.returns:  # until a review, a reward beyond the alarm may be a glitch
+            most = self.scaling.reward_alarm or 1e9
+            rewards = steps.reward.clip(-most, most)
+            returns = self.windows.discounted(steps.envs, rewards, steps.ended)
+            self.returns.add(returns, rewards.tolist())
+        self._add(steps, self.history, self.windows)
 
     def _add(self, steps: Steps, history: History, windows: Windows) -> None:
         ended = steps.ended
-        if self.returns:  # a glitch must not set the scale for good
-            most = self.scaling.reward_alarm or 1e9
-            self.returns.add(windows.discounted(steps.envs, steps.reward.clip(-most, most), ended))
         windows.push(steps.envs, self.fields(steps, history), steps.reward, steps.terminated, ended)
         if history.is_needed and np.count_nonzero(ended):
             history.end(steps.envs[ended])
@@ -191,8 +227,11 @@ class Experience:
         is_last = log.ended | np.append((log.obs[1:] != log.next_obs[:-1]).any(axis=1), True)
         is_last |= self._config.n_step == 1 and not self.history.is_needed
         self.note_logged(log)
+        if self.returns:  # also across rows that do not join: a shuffled log has no smaller values
+            discounts = self._config.gamma * ~log.ended
+            self.returns.add_in_a_row(log.reward.tolist(), discounts.tolist())
         log, ends = log._replace(truncated=is_last, ended=is_last), np.flatnonzero(is_last) + 1
-        starts = np.append(0, ends[:-1])
+        starts, before = np.append(0, ends[:-1]), self.buffer.added
         for first in range(0, len(ends), _EPISODES_AT_ONCE):
             rows, stops = starts[first:][:_EPISODES_AT_ONCE], ends[first:][:_EPISODES_AT_ONCE]
             envs, episodes = np.arange(len(rows)), self._episodes(len(rows))
@@ -200,22 +239,19 @@ class Experience:
                 self._add(log.only(rows)._replace(envs=envs), *episodes)
                 goes_on = rows + 1 < stops
                 envs, rows, stops = envs[goes_on], rows[goes_on] + 1, stops[goes_on]
+        self.buffer.mark_logged(before)
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
         arrays = self.scaling.arrays() | _pieces(self.buffer.on_host())
         arrays |= within("windows", self.windows.capture())
         arrays |= within("observed", self.history.capture())
         returns = {"returns": astuple(self.returns)} if self.returns else {}
-        return {"added": self.buffer.added, **returns}, arrays
+        return {"added": self.buffer.added, "logs": list(self.buffer.logs), **returns}, arrays
 
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
         self.scaling.restore(checkpoint.groups("statistics", "scaling"))
         self.buffer.restore(state["added"], lambda rows: checkpoint.fill(_pieces(rows)))
-        statistics, returns = self.scaling.statistics, self.buffer.columns["return"].start
-        if len(self.buffer) and not np.isfinite(statistics.rewards).all():  # as in format 1
-            statistics.note_rewards(
-                HOST.put(self.buffer.table[: len(self.buffer), returns]).tolist(), 0
-            )
+        self.buffer.logs = state.get("logs", [])
         self.returns = self.returns and ReturnStatistics(*state["returns"])
         self.windows.restore(checkpoint.group("windows"))
         self.history.restore(checkpoint.group("observed"))

@@ -78,7 +78,7 @@ class Scaling:
         """What is read on every step, as plain numbers."""
         self.reward_divisor, self._due_at = float(self.rewards[0]), int(self.due_at[0])
         self._clipped, self.clips_rewards = self.is_clipped[:-1], bool(self.is_clipped[-1])
-        sizes = abs(self.usual).max(0)
+        sizes, self.largest_reward = abs(self.usual).max(0), self._largest_meant
         # A value beyond these calls for a review, since no update may draw an unknown outlier.
         self.observation_alarm = min(10 * float(sizes[:-1].max()), 1e37)
         self.reward_alarm = min(max(10 * float(sizes[-1]), self.peak_reward), 1e37)
@@ -185,16 +185,31 @@ class Scaling:
     @property
     def recurs(self) -> bool:
         """Whether the reward's outlier has come so often that it may be a goal or a crash."""
+        # Beside an outlier, `usual` is only a sample's range, which ordinary rewards may exceed.
         usual = abs(self.usual[:, -1]).max()
-        return bool(usual < self.statistics.peaks[0] <= _DIVERGES * usual)
+        return bool(10 * usual < self.statistics.peaks[0] <= _DIVERGES * usual)
+
+    @property
+    def _largest_reward(self) -> float:
+        """In size, of those that are not clipped."""
+        peaks, usual = self.statistics.peaks, abs(self.usual[:, -1]).max()
+        if self.is_clipped[-1]:
+            return float(peaks[0] if self.recurs else usual)
+        return float(peaks[-1] if self.has_outlier[-1] else usual)
+
+    @property
+    def _largest_meant(self) -> float:
+        """Sparse rewards are too few to tell an outlier by, so here the gap alone does."""
+        peaks = self.statistics.peaks
+        below_a_gap = peaks[:-1][(peaks[:-1] > 0) & (peaks[1:] > _BONUS_GAP * peaks[:-1])]
+        is_glitch = len(below_a_gap) and self.has_chosen and not self.has_outlier[-1]
+        return float(below_a_gap[0]) if is_glitch else self._largest_reward
 
     @property
     def peak_reward(self) -> float:
         """The largest in size, as it is learnt. A glitch is clipped so that it does no harm."""
-        peaks, usual = self.statistics.peaks, abs(self.usual[:, -1]).max()
-        if not self.is_clipped[-1]:
-            return float(peaks[-1] if self.has_outlier[-1] else usual)
-        return float(10 * (peaks[0] if self.recurs else usual) or _BONUS_GAP)
+        largest = self._largest_reward
+        return (10 * largest or _BONUS_GAP) if self.is_clipped[-1] else largest
 
     def normalizer(self) -> Normalizer | None:
         """Of the observations. In float32, so that training and the exported graph use the same."""

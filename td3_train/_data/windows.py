@@ -69,6 +69,9 @@ class Windows:
         self._arrays["so_far"][envs] = so_far * ~ended
         return so_far.tolist()  # type: ignore[no-any-return]
 
+    def forget_discounted(self) -> None:
+        self._arrays["so_far"][:] = 0
+
     def end(self, envs: Indices) -> None:
         """As at a time limit: the steps that are held bootstrap from the newest observation."""
         self._arrays["so_far"][envs] = 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from td3_train._arrays import Rows
-from td3_train._config.schema import first_update
+from td3_train._config.schema import Config, planned_updates
 from td3_train._data.experience import Experience
 from td3_train._learn.compiler import Compiled, compile_function
 from td3_train._learn.executor import Executor
@@ -26,15 +26,17 @@ _MOST_CHOICES = 2
 Phase = Callable[[Learner, Batch, Tensor], None]
 
 
+def is_worth_compiling(config: Config) -> bool:
+    return config.executor == "compiled" or planned_updates(config) >= _WORTH_COMPILING
+
+
 class CompiledExecutor(Executor):
     name = "compiled"
 
     def __init__(self, learner: Learner, experience: Experience) -> None:
         super().__init__(learner, experience)
         config = learner.config
-        planned = (config.steps - first_update(config)) * config.updates_per_step
-        self._from: float = _EAGER_AT_FIRST if planned >= _WORTH_COMPILING else np.inf
-        self._from = 0 if config.executor == "compiled" else self._from
+        self._from: float = 0 if config.executor == "compiled" else _EAGER_AT_FIRST
         # A single value needs all of float32: it is large beside the differences between actions.
         self.product = fastest_product(may_round=config.critic_atoms > 1)
         self._live = learner.changing_tensors()
@@ -81,7 +83,7 @@ class CompiledExecutor(Executor):
                 for phase in (Learner.learn_values, Learner.learn_actions)
             ]
         except Exception as error:  # most often, there is no C++ compiler
-            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
+            cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:200]
             warnings.warn(
                 f"the update could not be compiled, and stays in eager torch, which is several "
                 f"times slower ({cause})",

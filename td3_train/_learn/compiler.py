@@ -3,7 +3,9 @@
 import hashlib
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +43,28 @@ def compile_function(
     shapes = [(each.shape, each.stride(), each.dtype) for each in inputs]
     facts = graph.code, shapes, _OPTIONS, torch.__version__, torch.get_num_threads(), processor()
     name = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    (folder := cache_folder()).mkdir(0o700, parents=True, exist_ok=True)
-    file = folder / f"{name}.pt2"
-    with FileLock(folder / f"{name}.lock"):  # the trials of a sweep all want the same
-        if not file.exists():
+    file = cache_folder() / f"{name}.pt2"
+    with ExitStack() as stack:
+        try:
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            stack.enter_context(FileLock(file.with_suffix(".lock")))  # a sweep's trials want one
+            tempfile.TemporaryFile(dir=file.parent).close()
+        except OSError:  # the cache cannot be written, as in a container without a home
+            if not _is_whole(file):
+                file = Path(stack.enter_context(tempfile.TemporaryDirectory()), file.name)
+        if not _is_whole(file):
             on_compiling()
             _compile(graph, inputs, file)
-    return aoti_load_package(str(file)).loader.run
+        return aoti_load_package(str(file)).loader.run
+
+
+def _is_whole(file: Path) -> bool:
+    """torch's loader checks no CRC, and would run damaged machine code."""
+    try:
+        with zipfile.ZipFile(file) as package:
+            return package.testzip() is None
+    except Exception:  # zipfile raises many kinds, by where the damage is
+        return False
 
 
 def _compile(graph: torch.nn.Module, inputs: Sequence[Tensor], file: Path) -> None:

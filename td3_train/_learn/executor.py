@@ -1,8 +1,8 @@
-"""The ways to run the update. Each says which settings it supports; eager torch has them all."""
+"""The update in eager torch, on which the other ways to run it build."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,49 +12,16 @@ from td3_train._actor.layers import Layer, run
 from td3_train._actor.normalizer import Normalizer
 from td3_train._actor.trained import ACTORS
 from td3_train._arrays import HOST, Rows, device_of, gpu
-from td3_train._config.schema import Config
 from td3_train._data.experience import Experience
-from td3_train._envs.interface import Interface
 from td3_train._learn.learner import Batch, Learner
+from td3_train._learn.threads import torch_threads
 from td3_train._reporter import say
-
-# These take effect before a batch reaches an executor, or not in the update at all. Any other
-# setting counts as unsupported until an executor names it, so that a new one cannot be ignored.
-_OUTSIDE = frozenset(
-    {
-        *("preset", "env", "env_kwargs", "num_envs", "steps", "seed", "device", "executor"),
-        *("workers", "worker_steps", "worker_cpus", "gamma", "n_step", "buffer_size"),
-        *("updates_per_step", "learning_starts", "policy_delay", "optimistic_reset", "critic_init"),
-        *("exploration_noise", "noise_kind", "ou_theta", "ou_dt", "warmup_steps", "warmup_kind"),
-        *("warmup_noise", "actor_observations", "critic_observations", "normalize_observations"),
-        *("observation_min_std", "observation_clip", "history", "previous_action"),
-        *("observation_names", "action_names", "action_kinds", "action_low", "action_high"),
-        *("safe_action", "period", "eval_every", "eval_episodes", "eval_max_steps", "best_by"),
-        *("log_every", "checkpoint_every", "replay_episode", "max_episode_steps"),
-        *("normalize_rewards", "recency", "warmup_hold", "lr_decay_updates"),
-    }
-)
-_ACTIVATIONS = ("relu", "tanh", "elu", "silu")
-# Classic TD3's settings, with their supported values, or None for any.
-CLASSIC: dict[str, tuple[Any, ...] | None] = {
-    **dict.fromkeys(("threads", "batch_size", "actor_hidden", "critic_hidden", "critics")),
-    **dict.fromkeys(("critic_members", "critic_layer_norm", "optimistic_actor", "reward_scale")),
-    **dict.fromkeys(("target_noise", "target_noise_clip", "tau", "actor_lr", "critic_lr")),
-    "actor_activation": _ACTIVATIONS,
-    "critic_activation": _ACTIVATIONS,
-    "loss": ("squared", "huber"),
-    "actor_objective": ("first", "min"),
-    "target_update": ("with_actor", "every_update"),
-}
 
 
 class Executor:
     """Eager torch, which is the reference for the others."""
 
     name: ClassVar[str] = "torch"
-    # None is every setting.
-    supports: ClassVar[Mapping[str, tuple[Any, ...] | None] | None] = None
-    supports_asymmetry: ClassVar[bool] = True
 
     def __init__(self, learner: Learner, experience: Experience) -> None:
         self.learner, self.experience = learner, experience
@@ -68,20 +35,6 @@ class Executor:
         )
         # By actor: the count of its steps at which its batch norms were folded, and its layers.
         self._folded: dict[str, tuple[int, list[Layer]]] = {}
-
-    @classmethod
-    def lacks(cls, config: Config, interface: Interface) -> list[str]:
-        """What it would get wrong. A setting that it does not know may only have its default."""
-        if cls.supports is None:
-            return []
-        lacking = []
-        for name, value in config:
-            values = cls.supports.get(name, (type(config).model_fields[name].default,))
-            if name not in _OUTSIDE and values is not None and value not in values:
-                lacking.append(f"{name} = {value!r}")
-        if interface.is_asymmetric and not cls.supports_asymmetry:
-            lacking.append("critics that see other observations than the actor")
-        return lacking
 
     def update(self, random: np.random.Generator) -> None:
         """From the buffer. The host draws for every executor, so one checkpoint serves all."""
@@ -121,7 +74,8 @@ class Executor:
     @torch.inference_mode(False)
     def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
         put = self._device.put
-        self.learner.descend(Batch(*map(put, batch)), put(noise), actors_turn)
+        with torch_threads(self.learner.config.threads or 1):
+            self.learner.descend(Batch(*map(put, batch)), put(noise), actors_turn)
 
     def act(self, which: str, inputs: Rows) -> Rows:
         """What exploration takes, for normalised inputs, and on their device."""

@@ -1,15 +1,58 @@
 """The learner's update in C++, for the CPU. It works in the memory of the learner's own tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from td3_serve._observation import Floats
 from td3_train import _update
 from td3_train._actor.trained import ACTORS
 from td3_train._arrays import Rows
+from td3_train._config.schema import Config
 from td3_train._data.experience import Experience
-from td3_train._learn.executor import CLASSIC, Executor
+from td3_train._envs.interface import Interface
+from td3_train._learn.executor import Executor
 from td3_train._learn.learner import Batch, Learner
 from td3_train._learn.threads import FreeCores
+
+# These take effect before a batch reaches an executor, or only through another setting. Any
+# other counts as unsupported until it is named below, so that a new one cannot be ignored.
+_OUTSIDE = frozenset(
+    {
+        *("preset", "env", "env_kwargs", "num_envs", "steps", "seed", "device", "executor"),
+        *("workers", "worker_steps", "worker_cpus", "gamma", "n_step", "buffer_size"),
+        *("updates_per_step", "learning_starts", "policy_delay", "optimistic_reset", "critic_init"),
+        *("exploration_noise", "noise_kind", "ou_theta", "ou_dt", "warmup_steps", "warmup_kind"),
+        *("warmup_noise", "actor_observations", "critic_observations", "normalize_observations"),
+        *("observation_min_std", "observation_clip", "history", "previous_action"),
+        *("observation_names", "action_names", "action_kinds", "action_low", "action_high"),
+        *("safe_action", "period", "eval_every", "eval_episodes", "eval_max_steps", "best_by"),
+        *("log_every", "checkpoint_every", "replay_episode", "max_episode_steps"),
+        *("normalize_rewards", "recency", "warmup_hold", "lr_decay_updates", "actor_deviation"),
+    }
+)
+_ACTIVATIONS = ("relu", "tanh", "elu", "silu")
+# Classic TD3's settings, with their supported values, or None for any.
+CLASSIC: dict[str, tuple[Any, ...] | None] = {
+    **dict.fromkeys(("threads", "batch_size", "actor_hidden", "critic_hidden", "critics")),
+    **dict.fromkeys(("critic_members", "critic_layer_norm", "optimistic_actor", "reward_scale")),
+    **dict.fromkeys(("target_noise", "target_noise_clip", "tau", "actor_lr", "critic_lr")),
+    "actor_activation": _ACTIVATIONS,
+    "critic_activation": _ACTIVATIONS,
+    "loss": ("squared", "huber"),
+    "actor_objective": ("first", "min"),
+    "target_update": ("with_actor", "every_update"),
+}
+
+
+def lacks(config: Config, interface: Interface) -> list[str]:
+    """What it would get wrong. A setting that it does not know may only have its default."""
+    lacking = []
+    for name, value in config:
+        values = CLASSIC.get(name, (type(config).model_fields[name].default,))
+        if name not in _OUTSIDE and values is not None and value not in values:
+            lacking.append(f"{name} = {value!r}")
+    if interface.is_asymmetric:
+        lacking.append("critics that see other observations than the actor")
+    return lacking
 
 
 class Group(NamedTuple):
@@ -26,8 +69,6 @@ class Group(NamedTuple):
 
 class NativeExecutor(Executor):
     name = "C++"
-    supports = CLASSIC
-    supports_asymmetry = False
 
     def __init__(self, learner: Learner, experience: Experience, instruction_set: str = "") -> None:
         super().__init__(learner, experience)

@@ -16,14 +16,25 @@ _MOST = 4
 _SECONDS = 0.25
 # The share of a core that others may use, for it to count as free.
 _SPARE = 0.3
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def _quota() -> float:
-    """In cores, of a container."""
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    return math.inf
+    """In cores: the tightest of this process's cgroup and those above it, in version 1 or 2."""
+    quotas = [math.inf]
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            with suppress(OSError, ValueError):  # without a limit, it says max or -1
+                quota, period = " ".join((root / group / f).read_text() for f in files).split()
+                quotas.append(int(quota) / int(period))
+    return min(each for each in quotas if each > 0)
 
 
 class FreeCores:

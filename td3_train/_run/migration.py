@@ -35,7 +35,9 @@ def _windows(checkpoint: "Checkpoint", envs: list[int], inputs: int, actions: in
     return {f"windows.{name}": array for name, array in parts.items()}
 
 
-def _agent(checkpoint: "Checkpoint", agent: dict[str, Any]) -> "Arrays":
+def _agent(
+    checkpoint: "Checkpoint", agent: dict[str, Any], statistics: RunningStatistics
+) -> "Arrays":
     turns = dict(agent.pop("turns"))
     envs = sorted({*agent["experience"].pop("running"), *turns})
     inputs = checkpoint["actor.weight0"].shape[1]
@@ -53,6 +55,10 @@ def _agent(checkpoint: "Checkpoint", agent: dict[str, Any]) -> "Arrays":
     arrays["explorer.noise"] = stacked("noise", actions, np.float64)
     arrays["explorer.turns"] = np.array([turns.get(env, 0) for env in envs], np.intp)
     arrays["explorer.holds"] = np.zeros(len(envs), np.intp)
+    # The rewards' extremes were not kept, so the buffer's returns stand for them.
+    for name in sorted(name for name in checkpoint.names if name.startswith("buffer.")):
+        statistics.note_rewards(checkpoint[name][:, inputs + actions].tolist(), 0)
+    agent["experience"]["logs"] = [0, agent["logged"]] if agent["logged"] else []
     # Of its one data file, only the number of rows is known.
     datasets = [{"rows": agent["logged"]}] if agent["logged"] else []
     agent |= {"envs": envs, "last_batch": 1, "datasets": datasets}
@@ -62,10 +68,10 @@ def _agent(checkpoint: "Checkpoint", agent: dict[str, Any]) -> "Arrays":
 def from_version_1(checkpoint: "Checkpoint") -> "Arrays":
     """Changes its state in place, and gives the arrays that it lacks."""
     state, size = checkpoint.state, len(checkpoint["statistics.mean"])
-    arrays = RunningStatistics(size, checkpoint.config).arrays()
-    arrays = {name: array for name, array in arrays.items() if name not in checkpoint.names}
+    statistics = RunningStatistics(size, checkpoint.config)
+    arrays = {n: live for n, live in statistics.arrays().items() if n not in checkpoint.names}
     if "agent" in state:
-        arrays |= _agent(checkpoint, state["agent"])
+        arrays |= _agent(checkpoint, state["agent"], statistics)
     if "collector" in state:
         collector = state["collector"]
         state["episodes"] = {

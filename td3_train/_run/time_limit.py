@@ -17,7 +17,7 @@ _OWN_LIMITS = (
     "max_steps",
 )
 # Most envs' own limits are within the first, and nearly all within the second.
-_USUAL, _LONGEST = 1000, 10_000
+USUAL_LIMIT, _LONGEST = 1000, 10_000
 
 # Runs one evaluation episode of up to so many steps.
 Trial = Callable[[int], Evaluation]
@@ -64,7 +64,7 @@ class TimeLimits:
     @property
     def _patience(self) -> int:
         """An episode of training that is this long is taken for endless."""
-        found, usual = self.found, min(max(warmup(self._config), 2 * _USUAL), _LONGEST)
+        found, usual = self.found, min(max(warmup(self._config), 2 * USUAL_LIMIT), _LONGEST)
         ended = max(found.longest_ended, found.trial_length or 0)
         return max(usual, 3 * ended, self._stated + 1)
 
@@ -81,7 +81,7 @@ class TimeLimits:
         self._due_at = step + self._patience - longest
         if longest >= self._patience:
             # The warm-up should see ten starts, and an episode last twice the discount's horizon.
-            config, starts = self._config, min(warmup(self._config) // 10, _USUAL)
+            config, starts = self._config, min(warmup(self._config) // 10, USUAL_LIMIT)
             horizons = 2 / max(1 - config.gamma, 2 / _LONGEST)
             self.found.restart = round(max(starts, horizons, 200, 3 * self.found.longest_ended))
 
@@ -90,7 +90,11 @@ class TimeLimits:
         if not self._is_automatic:
             return
         is_past_its_word = found.restart or longest > self._stated
-        if not found.longest_ended and is_past_its_word and self._config.eval_max_steps > _USUAL:
+        if (
+            not found.longest_ended
+            and is_past_its_word
+            and self._config.eval_max_steps > USUAL_LIMIT
+        ):
             self._try(trial)
         is_endless = found.trial_length == 0 or (found.trial_length is None and found.restart)
-        found.evaluation = _USUAL if is_endless and found.longest_ended <= _USUAL else 0
+        found.evaluation = USUAL_LIMIT if is_endless and found.longest_ended <= USUAL_LIMIT else 0

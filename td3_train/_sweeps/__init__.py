@@ -16,6 +16,7 @@ from td3_train._config.settings import PathLike, Settings, as_paths, gather, mer
 from td3_train._envs.make import short_name
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
+from td3_train._run.time_limit import USUAL_LIMIT
 from td3_train._run.watchdog import Watchdog
 from td3_train._sweeps.record import Record, as_text, begun, first_difference
 from td3_train._sweeps.summary import SWEEP_FILES, Summary, summarize, write_files
@@ -97,9 +98,10 @@ def _amended(folder: Path, wanted: Record, seeds: int | None) -> Record:
     if not any(begun(folder, started)):  # as after a mistyped env
         amended.stop_early |= wanted.stop_early
         amended.variants = record.variants if wanted.variants == [{}] else wanted.variants
-        amended.warmups = []
+        amended.warmups, amended.lr_decays = [], []
         return amended
     amended.warmups = [warmup(candidate.config) for candidate in started]
+    amended.lr_decays = [candidate.config.lr_decay_updates for candidate in started]
     changed = {
         "--grid or --search": wanted.variants not in ([{}], record.variants),
         "--stop-early": wanted.stop_early and not record.stop_early,
@@ -121,7 +123,7 @@ def _expect_one_length(configs: Sequence[Config]) -> None:
     if len({config.max_episode_steps for config in configs}) == 1:
         return
     limits = [each.max_episode_steps or each.eval_max_steps for each in configs]
-    shortest = min(1000 if limit == "auto" else limit for limit in limits)
+    shortest = min(USUAL_LIMIT if limit == "auto" else limit for limit in limits)
     if any(config.eval_max_steps > shortest for config in configs):
         raise UsageError(
             "returns over episodes of different lengths cannot be ranked. To vary "

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
@@ -12,9 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from td3_serve._errors import UsageError, listing
 from td3_serve._files import write_atomically
 from td3_train._config import version1
-from td3_train._config.presets import PRESETS
-from td3_train._config.schema import BEFORE_THE_SETTING, INCIDENTAL, Config, first_update
-from td3_train._config.settings import Settings, as_layer, merge, resolve, to_toml
+from td3_train._config.presets import PRESETS, longest_warmup
+from td3_train._config.schema import BEFORE_THE_SETTING, INCIDENTAL, Config, first_update, warmup
+from td3_train._config.settings import Settings, as_layer, merge, resolve, to_toml, validate
 from td3_train._envs.make import short_name
 from td3_train._errors import newer_content, newer_format
 from td3_train._run.folder import SWEEP, holds_run
@@ -90,8 +91,10 @@ class Record(BaseModel):
     data: list[str]
     # Those in use, with the defaults written out, so that a later td3's do not change the sweep.
     presets: dict[str, dict[str, JsonValue]] = {}
+    longest_warmups: dict[str, int] = {}
     # By variant, once the steps may have changed. Until then, they follow from the settings.
     warmups: list[int] = []
+    lr_decays: list[int | None] = []
     outcomes: dict[str, Outcome] = {}
 
     @classmethod
@@ -128,10 +131,10 @@ class Record(BaseModel):
                 f"{MOST_TRIALS:,} trials"
             )
         settings = [merge(self.settings, *starmap(as_layer, v.items())) for v in self.variants]
-        for own, warmup in zip(settings, self.warmups, strict=False):
-            own.setdefault("warmup_steps", warmup)
         presets = list(map(self._preset, settings))
-        configs = self._configs(list(map(merge, presets, settings)))
+        for index, (own, preset) in enumerate(zip(settings, presets, strict=True)):
+            own |= {n: v for n, v in self._schedule(index, own, preset) if own.get(n) is None}
+        self._expect_comparable(configs := list(map(resolve, settings, presets)))
         learning_from = max(map(first_update, configs))
         cuts = _CUTS[: len(configs).bit_length() - 1] if self.stop_early else ()
         candidates = []
@@ -150,10 +153,21 @@ class Record(BaseModel):
         name = resolve({"preset": settings.get("preset", "td3")}).preset
         if name not in self.presets:
             self.presets[name] = Config(preset=name, **PRESETS[name]).model_dump(mode="json")
+        self.longest_warmups.setdefault(name, longest_warmup(name))
         return Config().model_dump() | BEFORE_THE_SETTING | self.presets[name]
 
-    def _configs(self, settings: list[Settings]) -> list[Config]:
-        configs, labels = list(map(resolve, settings)), dict[str, str]()
+    def _schedule(self, index: int, own: Settings, preset: Settings) -> Iterator[tuple[str, int]]:
+        """Of one variant. Neither more steps nor a later td3 may change it."""
+        if index < len(self.warmups):
+            yield "warmup_steps", self.warmups[index]
+        else:
+            longest = self.longest_warmups[preset["preset"]]
+            yield "warmup_steps", warmup(validate(merge(preset, own)), longest)
+        if index < len(self.lr_decays) and (updates := self.lr_decays[index]):
+            yield "lr_decay_updates", updates
+
+    def _expect_comparable(self, configs: list[Config]) -> None:
+        labels = dict[str, str]()
         for config, label in zip(configs, map(label_of, self.variants), strict=True):
             if config.env is None:
                 raise UsageError("name an env, as in `td3 sweep Pendulum-v1`")
@@ -163,16 +177,18 @@ class Record(BaseModel):
             if (key := config.model_dump_json()) in labels:
                 raise UsageError(f"{labels[key]} and {label} are the same. Leave one out")
             labels[key] = label
-        return configs
 
 
 def _from_version_1(document: Any) -> Any:
     """Its trials go on by the settings that they began with."""
     data = [document["data"]] if document["data"] else []
-    presets = {
-        name: version1.DEFAULTS | own | {"preset": name} for name, own in version1.PRESETS.items()
+    defaults = version1.DEFAULTS | version1.LATER
+    return document | {
+        "format_version": FORMAT_VERSION,
+        "data": data,
+        "presets": {n: defaults | own | {"preset": n} for n, own in version1.PRESETS.items()},
+        "longest_warmups": dict.fromkeys(version1.PRESETS, version1.LONGEST_WARMUP),
     }
-    return document | {"format_version": FORMAT_VERSION, "data": data, "presets": presets}
 
 
 def _unknown_names(document: Any) -> list[str]:

@@ -55,6 +55,26 @@ def test_more_steps_keep_each_warm_up_and_move_no_stop(tmp_path):
         _amended(tmp_path, more, None)
 
 
+def test_more_steps_keep_each_fall_of_the_learning_rates(tmp_path):
+    begin(record([{"preset": "td3"}, {"preset": "strong"}]), tmp_path)
+    for steps in (2000, 5000):
+        _amended(tmp_path, record([{}], steps=steps), None).write(tmp_path)
+        configs = [each.config for each in Record.read(tmp_path).candidates()]
+        assert [(c.steps, c.lr_decay_updates) for c in configs] == [(steps, None), (steps, 900)]
+
+
+def test_a_strong_sweep_of_format_1_keeps_its_warm_up_and_its_stops(tmp_path):
+    plan = record([{"gamma": 0.9}, {"gamma": 0.95}], 1, True, preset="strong", steps=100_000)
+    stored = plan.model_dump(include={"settings", "variants", "seeds", "stop_early", "warmups"})
+    (tmp_path / "sweep.json").write_text(json.dumps(stored | {"format_version": 1, "data": None}))
+    Record.read(tmp_path).write(tmp_path)
+    first = Record.read(tmp_path).candidates()[0]
+    assert (first.config.warmup_steps, first.milestones) == (10_000, [32_500, 100_000])
+    assert first.trials[0].settings["warmup_steps"] == 10_000
+    longer = _amended(tmp_path, record([{}], steps=10**6), None)  # no trial has begun
+    assert longer.candidates()[0].config.warmup_steps == 25_000
+
+
 def test_a_sweep_keeps_the_presets_that_it_began_with(tmp_path, monkeypatch):
     plan = record([{"preset": "strong"}, {"preset": "Huber"}])
     before = [each.config for each in plan.candidates()]
@@ -174,6 +194,7 @@ def test_a_bad_search_is_explained(tmp_path, text, message):
         ({"grid": {"n_step": range(1, 999), "history": range(1, 99)}}, "at most 10,000"),
         ({"seeds": 10**9}, "to 10,000 trials"),
         ({"eval_episodes": 0}, "ranks by evaluation"),
+        ({"grid": {"preset": ["td3", "strong"]}, "exploration_noise": 0.1}, "stochastic_actor"),
         ({"threads": 2, "cpus": 1}, "Raise --cpus"),
         ({"gpus": 1.5}, "whole number or a share"),
         ({"device": "cuda", "gpus": 0}, "--gpus above 0"),

@@ -16,12 +16,14 @@ from agents import buffer_of, small_agent
 from graphs import episode, normal
 from mid_episode import feed
 from programs import td3
+from safetensors.numpy import load_file
 
 from td3_serve import Fault, Policy, PolicyError, UsageError, read_recording
 from td3_train import Agent, export, sweep, train
 from td3_train._agent.agent import state_of
 from td3_train._data.datasets import read_transitions
 from td3_train._evaluate.plot import curves
+from td3_train._run.checkpoint import read_state, write_checkpoint
 from td3_train._sweeps.record import Record
 
 FILES = Path(__file__).with_name("version1")
@@ -67,12 +69,29 @@ def test_the_run_learns_on_as_it_would_have(stored):
     assert losses[9::10] == pytest.approx(EXPECTED["critic_losses"], rel=1e-4)
 
 
+def test_the_runs_buffer_stands_for_the_rewards_that_it_saw(stored):
+    experience = state_of(Agent.load(stored / "run")).experience
+    returns = experience.buffer.on_host()[:, experience.buffer.columns["return"]]
+    assert experience.scaling.statistics.rewards.tolist() == [returns.min(), returns.max()]
+
+
 # Another processor's sines may keep the running episode from being replayed.
 @pytest.mark.filterwarnings("ignore:.*episode starts again")
 def test_the_run_resumes(stored):
     metrics = (stored / "run/metrics.csv").read_text()
     assert train(out=stored / "run", resume=True, steps=150).agent.updates == 101
     assert (stored / "run/metrics.csv").read_text().startswith(metrics)
+
+
+@pytest.mark.filterwarnings("ignore:.*episode starts again")
+def test_a_run_that_holds_an_unknown_outlier_resumes(stored, monkeypatch):
+    arrays = load_file(file := stored / "run/latest.safetensors")
+    arrays["buffer.0"][23, buffer_of(Agent.load(file)).columns["return"]] = -1e30
+    with monkeypatch.context() as patch:
+        patch.setattr("td3_train._run.checkpoint.FORMAT_VERSION", 1)
+        write_checkpoint(file, read_state(file), arrays)
+    with pytest.warns(UserWarning, match=r"reward was -1e\+30 in logged or earlier data"):
+        assert train(out=file.parent, resume=True, steps=400).agent.steps == 400
 
 
 def test_the_sweep(stored):

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict
 from td3_train import Agent, Config
 from td3_train._agent.agent import state_of
 from td3_train._arrays import gpu
-from td3_train._learn.native import NativeExecutor
+from td3_train._learn import native
 
 
 def learn(agent):
@@ -26,21 +26,31 @@ def test_a_setting_that_an_executor_has_never_heard_of_is_not_ignored():
         loss: str = "squared"
 
     interface = state_of(small_agent()).interface
-    assert NativeExecutor.lacks(Newer(), interface) == []
-    assert NativeExecutor.lacks(Newer(dropout=0.1, loss="cosh"), interface) == [
+    assert native.lacks(Newer(), interface) == []
+    assert native.lacks(Newer(dropout=0.1, loss="cosh"), interface) == [
         "loss = 'cosh'",
         "dropout = 0.1",
     ]
 
 
 def test_an_executor_names_only_settings_that_exist():
-    assert NativeExecutor.supports.keys() <= Config.model_fields.keys()
+    assert native.CLASSIC.keys() <= Config.model_fields.keys()
 
 
 @pytest.mark.parametrize("settings", [{}, {"actor_observations": "*", "batch_norm": True}])
 def test_what_the_cpp_executor_lacks_is_left_to_the_python_update(settings):
     agent = small_agent(Dict(policy=Box(0, 1, (1,)), critic=Box(0, 1, (1,))), **settings)
     assert state_of(agent).executor.name == "compiled"
+
+
+def test_a_run_that_stays_eager_says_so(short_run, capsys):
+    short_run("Pendulum-v1", preset="strong", steps=60)
+    assert "(torch executor)" in capsys.readouterr().err
+
+
+def test_a_preset_without_its_stochastic_actor_is_not_kept_from_cpp_by_its_deviation():
+    interface = state_of(small_agent()).interface
+    assert native.lacks(Config(actor_deviation=0.1), interface) == []
 
 
 @pytest.mark.parametrize(

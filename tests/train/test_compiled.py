@@ -1,8 +1,10 @@
 """The compiled update against the eager one, from which it is traced."""
 
 import warnings
+import zipfile
 from contextlib import nullcontext
 from dataclasses import astuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,6 +78,56 @@ def test_only_a_long_run_is_compiled_after_its_first_updates(monkeypatch, steps,
     with pytest.warns(UserWarning, match="eager torch") if tries else nullcontext():
         assert [agent.update() for _ in range(6)] == [eager.update() for _ in range(6)]
     assert tried == [3] * tries
+
+
+def test_a_failure_without_a_message_leaves_the_update_eager_too(monkeypatch):
+    def fail(*_):
+        raise AssertionError
+
+    monkeypatch.setattr(compiled, "compile_function", fail)
+    with pytest.warns(UserWarning, match=r"eager torch.*\(AssertionError\)"):
+        assert fed(executor="compiled").update() == fed(executor="torch").update()
+
+
+CODE = b"machine code" * 99
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """With a stand-in for torch's compiler. Gives the code loaded, and the files it compiled."""
+
+    def write(_graph, _inputs, file):
+        with zipfile.ZipFile(file, "w") as package:
+            package.writestr("model.so", CODE)
+        written.append(file)
+
+    def read(file):
+        with zipfile.ZipFile(file) as package:
+            return SimpleNamespace(loader=SimpleNamespace(run=package.read("model.so")))
+
+    def load():
+        written.clear()
+        return compiler.compile_function(torch.neg, [torch.ones(1)], None, list), list(written)
+
+    written = []
+    monkeypatch.setattr(compiler, "_compile", write)
+    monkeypatch.setattr("torch._inductor.aoti_load_package", read)
+    return load
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:99] + bytes(9) + b[108:], lambda _: b""]
+)
+def test_a_damaged_cache_is_compiled_again(load, damage):
+    _, (file,) = load()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [load(), load()] == [(CODE, [file]), (CODE, [])]
+
+
+def test_without_a_cache_folder_it_compiles_into_a_temporary_one(load, tmp_path):
+    (tmp_path / "torch").touch()
+    code, (file,) = load()
+    assert (code, file.parent.exists()) == (CODE, False)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Training says why it has failed, and an outlier neither spoils a run nor goes unnamed."""
 
-import shutil
 import warnings
 from functools import partial
 
@@ -8,12 +7,10 @@ import numpy as np
 import pytest
 from agents import small_agent
 from plants import QUICK, Regulator
-from safetensors.numpy import load_file
 
 from td3_serve import Policy
 from td3_train import evaluate, export, train
 from td3_train._agent.agent import state_of
-from td3_train._run.checkpoint import read_state, write_checkpoint
 
 OFF = {"normalize_observations": False, "reward_scale": 1}
 
@@ -121,17 +118,6 @@ def test_an_outlier_in_logged_data_is_named():
     agent.add_data({"obs": rows, "action": 0 * rows, "reward": reward} | ends)
     with pytest.warns(UserWarning, match=r"reward was 1e\+09 in logged"):
         agent.update()
-
-
-def test_a_checkpoint_that_holds_an_unknown_outlier_resumes(run, tmp_path):
-    """As the first release left one."""
-    file = shutil.copytree(run.path, tmp_path / "run") / "latest.safetensors"
-    arrays = {name: a for name, a in load_file(file).items() if not name.startswith("scaling.")}
-    arrays["buffer.0"][123, 4] = -1e30
-    arrays["statistics.rewards"][:] = np.inf, -np.inf
-    write_checkpoint(file, read_state(file), arrays)
-    with pytest.warns(UserWarning, match=r"reward was -1e\+30 in logged or earlier data"):
-        assert train(out=file.parent, resume=True, steps=800).agent.steps == 800
 
 
 def test_a_goal_that_is_reached_again_and_again_is_learnt_in_full():

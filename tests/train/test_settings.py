@@ -6,8 +6,17 @@ import pytest
 
 from td3_serve import UsageError
 from td3_train import Config
+from td3_train._config.presets import PRESETS
 from td3_train._config.schema import first_update
-from td3_train._config.settings import merge, parse_assignments, read_settings, resolve, to_toml
+from td3_train._config.settings import (
+    amend,
+    gather,
+    merge,
+    parse_assignments,
+    read_settings,
+    resolve,
+    to_toml,
+)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +63,58 @@ def test_the_preset_then_the_file_then_single_settings(tmp_path):
     assert resolve(tomllib.loads(to_toml(config))) == config
     with pytest.raises(ValueError, match="frozen"):
         config.gamma = 0.5
+
+
+@pytest.fixture
+def again(tmp_path):
+    """The config of a run that is given another's config.toml."""
+
+    def again(config, **settings):
+        (tmp_path / "config.toml").write_text(to_toml(config))
+        return resolve(gather(tmp_path / "config.toml", settings, None, None))
+
+    return again
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"normalize_observations": "auto", "learning_starts": None},
+        {"stochastic_actor": False, "final_lr_share": 1},
+        {"stochastic_actor": True, "final_lr_share": 0.5, "lr_decay_updates": 7, "warmup_steps": 3},
+    ],
+)
+def test_a_runs_config_means_that_run_again(again, preset, settings):
+    config = resolve({"preset": preset, **settings})
+    assert again(config) == config
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("changes", [{"steps": 100_000}, {"batch_size": 64, "updates_per_step": 2}])
+def test_what_a_run_had_derived_follows_the_settings_of_the_next(again, preset, changes):
+    first = {"preset": preset, "steps": 1000}
+    assert again(resolve(first), **changes) == resolve(first | changes)
+
+
+def test_a_schedule_that_was_chosen_stays_and_another_follows_edited_steps(again):
+    chosen = again(
+        resolve({"preset": "strong", "warmup_steps": 3, "lr_decay_updates": 7}), steps=99
+    )
+    assert (chosen.warmup_steps, chosen.lr_decay_updates) == (3, 7)
+    edited = tomllib.loads(to_toml(resolve({"preset": "strong"}))) | {"steps": 100_000}
+    assert resolve(edited).lr_decay_updates == 95_000
+
+
+def test_only_what_is_chosen_beside_a_whole_config_needs_an_effect(again):
+    strong = resolve({"preset": "strong"})
+    assert again(strong, stochastic_actor=False, final_lr_share=1).lr_decay_updates is None
+    assert again(amend(strong, {"steps": 2_000_000, "final_lr_share": 1})).final_lr_share == 1
+    with pytest.raises(UsageError, match="actor_deviation needs"):
+        again(resolve({}), actor_deviation=0.3)
+    with pytest.raises(UsageError, match="exploration_noise needs"):
+        amend(strong, {"exploration_noise": 0.3})
 
 
 @pytest.mark.parametrize(

@@ -233,12 +233,23 @@ def test_each_part_learns_on_its_own(tmp_path, part):
         ({"normalize_rewards": False}, "critic_atoms .* normalize_rewards"),
         ({"reward_scale": 0.1}, "normalize_rewards would undo reward_scale"),
         ({"exploration_noise": 0.3}, "stochastic_actor .* exploration_noise"),
+        ({"exploration_noise": 0.1}, "stochastic_actor .* exploration_noise"),
         ({"noise_kind": "ou"}, "stochastic_actor .* noise_kind"),
+        ({"ou_theta": 0.5}, "stochastic_actor .* ou_theta"),
+        ({"stochastic_actor": False, "actor_deviation": 0.1}, "actor_deviation needs stochastic"),
+        ({"final_lr_share": 1, "lr_decay_updates": 9}, "lr_decay_updates needs a final_lr_share"),
+        ({"batch_size": 1}, "batch_norm needs a batch_size"),
     ],
 )
 def test_what_does_not_combine_is_refused_by_name(settings, words):
     with pytest.raises(ValueError, match=words):
         small_agent(preset="strong", **settings)
+
+
+def test_batch_norm_refuses_a_given_batch_of_one():
+    batch = {"obs": [[0]], "action": [[0]], "reward": [0], "next_obs": [[0]], "terminated": [0]}
+    with pytest.raises(ValueError, match="batch_norm needs a batch of at least 2"):
+        small_agent(batch_norm=True).update(batch)
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
@@ -280,6 +291,34 @@ def test_recency_draws_newer_rows_more_often_also_when_the_ring_has_wrapped():
     steps = buffer.take(buffer.draw(np.random.default_rng(0), 100_000, 1))[:, 0]
     shares = np.histogram(steps, [30, 55, 80, 105, 130])[0] / len(steps)
     assert shares == pytest.approx(np.array([1, 3, 5, 7]) / 16, abs=0.01)
+
+
+@pytest.mark.parametrize("own", [(0, 0), (0, 60), (20, 40), (30, 90)])
+def test_logged_rows_keep_their_share_of_the_draws_under_recency(tmp_path, own):
+    """Own steps come after each of two logs, and the last case overwrites part of the first."""
+    agent, is_logged = small_agent(buffer_size=150, learning_starts=10**6), []
+    for count in own:
+        rows, zeros = len(is_logged) + np.arange(20), np.zeros(20)
+        numbers = dict.fromkeys(("action", "reward", "terminated"), zeros)
+        agent.add_data({"obs": rows, "next_obs": rows, **numbers})
+        for step in rows[-1] + 1 + np.arange(count):
+            agent.observe([step], [0], 0, [0], True, False)
+        is_logged += [True] * 20 + [False] * count
+    agent.save(tmp_path / "agent.safetensors")
+    buffer = state_of(Agent.load(tmp_path / "agent.safetensors")).experience.buffer
+    drawn = buffer.take(buffer.draw(np.random.default_rng(0), 400_000, 1))[:, 0].astype(int)
+    shares, is_logged = np.bincount(drawn)[-150:] / len(drawn), np.array(is_logged[-150:])
+    expected = np.full(len(is_logged), 1 / len(is_logged))
+    expected[~is_logged] *= (2 * np.arange(sum(own)) + 1) / max(sum(own), 1)
+    assert shares == pytest.approx(expected, abs=1e-3)
+
+
+def test_ou_noise_starts_from_zero_after_held_warm_up_actions():
+    noise = {"noise_kind": "ou", "exploration_noise": 0, "learning_starts": 10**6}
+    agent = small_agent(warmup_hold=32, warmup_steps=3, **noise)
+    for _ in range(3):
+        agent.observe([0], agent.act([0]), 0, [0], False, False)
+    assert agent.act([0]) == agent.act([0], explore=False)
 
 
 def test_a_random_action_is_held_for_k_steps_with_a_chance_of_one_in_k():
