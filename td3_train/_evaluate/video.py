@@ -1,30 +1,20 @@
 """An env's frames as a video file."""
 
 import os
-import signal
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import IO, Any
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._outputs import Output
-from td3_serve._own_files import MARK
 from td3_train._envs.forms import AnyEnv
 from td3_train._envs.make import describe_failure
-
-_CODECS = {
-    "mp4": "-c:v libx264 -crf 25 -pix_fmt yuv420p",
-    "webm": "-c:v libvpx-vp9 -pix_fmt yuv420p",
-    "gif": "-c:v gif -pix_fmt rgb8",
-}
+from td3_train._video import Frame, writing_video
 
 
-def _frame(env: AnyEnv) -> Any:
+def _frame(env: AnyEnv) -> Frame:
     try:
         frame: Any = env.render()
     except Exception as error:
@@ -38,72 +28,10 @@ def _frame(env: AnyEnv) -> Any:
     return np.ascontiguousarray(frame[:, :, :3], np.uint8)
 
 
-def _start_ffmpeg(
-    path: Path, kind: str, shape: tuple[int, ...], rate: float, messages: IO[bytes]
-) -> subprocess.Popen[bytes]:
-    """Not by imageio_ffmpeg's writer, which ignores whether ffmpeg has failed."""
-    from imageio_ffmpeg import get_ffmpeg_exe
-
-    source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {rate:.2f} -i -"
-    even_size = "-vf scale=ceil(iw/2)*2:ceil(ih/2)*2"  # as yuv420p needs
-    options = f"-v error -xerror -y {source} {even_size} {_CODECS[kind]} -f {kind}".split()
-    command = [get_ffmpeg_exe(), *options, "-metadata", f"comment={MARK}", path.absolute()]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=messages, stderr=messages)
-
-
-def _stop(ffmpeg: subprocess.Popen[bytes]) -> None:
-    with suppress(BrokenPipeError), ffmpeg:
-        ffmpeg.kill()
-
-
-def _mark_gif(path: Path) -> None:
-    """ffmpeg gives a GIF no metadata. A comment block goes before its last byte, the trailer."""
-    with path.open("r+b") as file:
-        file.seek(-1, os.SEEK_END)
-        file.write(b"\x21\xfe" + bytes([len(MARK)]) + MARK.encode() + b"\0;")
-
-
 @contextmanager
 def recording(env: AnyEnv, output: Output) -> Iterator[Callable[[], None]]:
-    """Gives a function that adds the env's present frame. Frames stream to disk."""
+    """Gives a function that adds the env's present frame."""
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
-    ffmpeg: subprocess.Popen[bytes] | None = None
-    shape: tuple[int, ...] = ()
-
-    def failure() -> UsageError:
-        status = ffmpeg.wait() if ffmpeg else 0
-        messages.seek(0)
-        said = messages.readline().decode(errors="replace").rpartition("] ")[2].strip()
-        cause = said or (signal.strsignal(-status) if status < 0 else f"status {status}")
-        return UsageError(
-            f"{output.path} was not written, since ffmpeg failed ({cause}). Check the disk's "
-            "free space"
-        )
-
-    def add_frame() -> None:
-        nonlocal ffmpeg, shape
-        frame = _frame(env)
-        if ffmpeg is None:
-            shape, rate = frame.shape, env.metadata.get("render_fps") or 30
-            ffmpeg = _start_ffmpeg(partial, output.format, shape, rate, messages)
-            stack.callback(_stop, ffmpeg)
-        if frame.shape != shape:
-            raise UsageError(f"the env's frames change their shape, from {shape} to {frame.shape}")
-        assert ffmpeg.stdin
-        try:
-            ffmpeg.stdin.write(frame.tobytes())
-        except BrokenPipeError:
-            raise failure() from None
-
-    with ExitStack() as stack:
-        partial = stack.enter_context(output.writing())
-        messages = stack.enter_context(tempfile.TemporaryFile())
-        yield add_frame
-        if ffmpeg is None:
-            raise UsageError(f"{output.path} was not written, since there was no frame")
-        ffmpeg.communicate()
-        if ffmpeg.returncode:
-            raise failure()
-        if output.format == "gif":
-            _mark_gif(partial)
+    with writing_video(output, env.metadata.get("render_fps") or 30) as add_frame:
+        yield lambda: add_frame(_frame(env))
