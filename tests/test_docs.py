@@ -21,6 +21,7 @@ import typer
 from agents import SMALL
 from graphs import imported, nodes_of, normal, onnx_model, saved
 from programs import output_of
+from robots import DEPLOY, ROBOTS
 from servers import HTTP, Process
 
 from td3_serve import Client, Policy, Runner, cmake_dir
@@ -38,6 +39,7 @@ NOT_RUN = [
     "pip install",  # test_install.py does as they say
     "ray start",  # it needs several machines; tests/cluster has two nodes on one
     "on_configure",  # it needs ROS
+    "robot.is_on()",  # it needs a robot's SDK; tests/journeys/test_walking.py gives it one
 ]
 EXAMPLES = [
     pytest.param(language, text, id=f"{page.stem}-{number}")
@@ -76,6 +78,16 @@ def folder(tmp_path, monkeypatch, policy_file):
     return tmp_path
 
 
+def add_the_g1():
+    """Its vendor's files, and the policy that they make."""
+    files = {"motion.pt": DEPLOY / "unitree-gym-g1.pt", "g1.yaml": DEPLOY / "unitree-gym-g1.yaml"}
+    for name, source in (files | {"g1.xml": ROBOTS / "g1.xml"}).items():
+        if not source.exists():
+            pytest.skip(f"there is no {source}: set TD3_TEST_POLICIES")
+        shutil.copy(source, name)
+    imported(Path("motion.pt"), Path("g1.onnx"), spec=Path("g1.yaml"), robot=Path("g1.xml"))
+
+
 def serving():
     return Server(["policy.onnx", "walk.onnx"], f"unix://@td3-docs-{os.getpid()}", HTTP)
 
@@ -107,6 +119,7 @@ def run_td3(words):
         return
     short = ["--steps", "60", "--set", "eval_episodes=1", "--set", "learning_starts=40"]
     more = {"train": short, "sweep": [*short, "--seeds", "1"], "bench": ["--steps", "100"]}
+    more["sim"] = ["--seconds", "0.4"]
     arguments = mock.patch.object(sys, "argv", words + more.get(words[1], []))
     with arguments, pytest.raises(SystemExit) as stopped:
         main()
@@ -114,6 +127,8 @@ def run_td3(words):
 
 
 def run_shell(text):
+    if "g1.xml" in text:
+        add_the_g1()
     for line in text.replace("\\\n", "").splitlines():
         if not (words := shlex.split(line, comments=True)):
             continue

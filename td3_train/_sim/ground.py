@@ -1,0 +1,101 @@
+"""The ground: adding one, standing a robot on it, and telling when the robot has fallen."""
+
+import copy
+import math
+from typing import Any
+
+import mujoco
+import numpy as np
+
+_ALL_BITS = 2**31 - 1
+_REACH, _STRIDE = 20.0, 0.01  # metres: how far the ground is looked for, and in what steps
+_FALLEN_TILT = 1.0  # radians
+# Shares of the heights at the start. With its centre of mass at the first, a robot is down. At the
+# second it is if a link is at the third, since a humanoid on its knees is still at 0.6.
+_DOWN, _LOW, _LINK_DOWN = 1 / 2, 3 / 4, 1 / 3
+_GROUP_0 = np.array([1, 0, 0, 0, 0, 0], np.uint8)
+
+
+def add_floor(spec: Any) -> None:
+    plane = mujoco.mjtGeom.mjGEOM_PLANE
+    spec.worldbody.add_geom(
+        type=plane, size=[0, 0, 0.05], contype=_ALL_BITS, conaffinity=_ALL_BITS, group=0
+    )
+
+
+def _is_ground(model: Any) -> Any:
+    """For each geom: whether it is fixed to the world, and can collide."""
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[model.pair_geom1] = collides[model.pair_geom2] = True
+    return collides & (model.body_weldid[model.geom_bodyid] == 0)
+
+
+def put_down(model: Any, data: Any, free_joint: int) -> bool:
+    """Moves the base up or down until the robot just touches the ground. False if there is none."""
+    place, is_ground = model.jnt_qposadr[free_joint] + 2, _is_ground(model)
+    is_own = model.body_rootid[model.geom_bodyid] == model.jnt_bodyid[free_joint]
+
+    def touches(height: float) -> bool:
+        data.qpos[place] = height
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_collision(model, data)
+        pairs = data.contact.geom[(data.contact.dist <= 0) & (data.contact.geom >= 0).all(1)]
+        return bool((is_own[pairs].any(1) & is_ground[pairs].any(1)).any())
+
+    if not is_ground.any():
+        return False
+    start = data.qpos[place]
+    is_inside = touches(start)
+    stride = _STRIDE if is_inside else -_STRIDE
+    heights = start + stride * np.arange(1, _REACH / _STRIDE)
+    beyond = next((height for height in heights if touches(height) != is_inside), None)
+    if beyond is None:
+        return False
+    low, high = sorted([beyond, beyond - stride])
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (middle, high) if touches(middle) else (low, middle)
+    data.qpos[place] = high
+    return True
+
+
+class FallDetector:
+    """It compares with the pose that `data` has at first. It needs no contacts, since in many
+    models only the feet collide."""
+
+    def __init__(self, model: Any, data: Any, base: int) -> None:
+        self._data, self._base = data, base
+        # A ray picks geoms by their group, and passes through those that are not drawn.
+        self._terrain = terrain = copy.copy(model)
+        terrain.geom_group[:] = ~_is_ground(model)
+        terrain.geom_rgba[:, 3], terrain.geom_matid[:] = 1, -1
+        bodies = np.flatnonzero(model.body_rootid == base)
+        self._level = float(data.geom_xpos[np.isin(model.geom_bodyid, bodies), 2].min())
+        self._centre = data.subtree_com[base]  # a view
+        level = self._ground_level()
+        heights, self._height = data.xpos[:, 2] - level, self._centre[2] - level
+        self._links = bodies[heights[bodies] > self._height / 4]  # all but the feet
+        self._link_heights = heights[self._links]
+        self._up = data.xmat[base, 6:].copy()  # in the base's frame
+
+    def _ground_level(self) -> float:
+        """Under the robot. Over a gap, or once it has sunk in, that is the last level known."""
+        origin, down = self._centre, np.array([0, 0, -1.0])
+        distance = mujoco.mj_ray(self._terrain, self._data, origin, down, _GROUP_0, True, -1, None)
+        if distance >= 0:
+            self._level = origin[2] - distance
+        return self._level
+
+    def cause(self) -> str | None:
+        """How the robot has fallen, if it has."""
+        data = self._data
+        if data.xmat[self._base, 6:] @ self._up < math.cos(_FALLEN_TILT):
+            return f"it tilted by more than {_FALLEN_TILT:g} rad"
+        level = self._ground_level()
+        height = self._centre[2] - level
+        if height >= _LOW * self._height:
+            return None
+        is_link_down = data.xpos[self._links, 2] - level < _LINK_DOWN * self._link_heights
+        if height < _DOWN * self._height or is_link_down.any():
+            return f"its centre of mass sank from {self._height:.2f} m to {height:.2f} m"
+        return None
