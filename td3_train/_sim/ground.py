@@ -7,6 +7,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from td3_serve._observation import Doubles
+
 _ALL_BITS = 2**31 - 1
 _REACH, _STRIDE = 20.0, 0.01  # metres: how far the ground is looked for, and in what steps
 _FALLEN_TILT = 1.0  # radians
@@ -70,32 +72,34 @@ class FallDetector:
         terrain.geom_group[:] = ~_is_ground(model)
         terrain.geom_rgba[:, 3], terrain.geom_matid[:] = 1, -1
         bodies = np.flatnonzero(model.body_rootid == base)
-        self._level = float(data.geom_xpos[np.isin(model.geom_bodyid, bodies), 2].min())
+        geoms = np.flatnonzero(np.isin(model.geom_bodyid, bodies))
+        self._level = lowest = float(data.geom_xpos[geoms, 2].min())
         self._centre = data.subtree_com[base]  # a view
-        level = self._ground_level()
+        level = self._level = self._level_under(self._centre)
         heights, self._height = data.xpos[:, 2] - level, self._centre[2] - level
-        self._links = bodies[heights[bodies] > self._height / 4]  # all but the feet
+        self._feet = geoms[data.geom_xpos[geoms, 2] <= lowest + self._height / 4]
+        self._links = bodies[data.xpos[bodies, 2] > lowest + self._height / 4]  # no feet or wheels
         self._link_heights = heights[self._links]
         self._up = data.xmat[base, 6:].copy()  # in the base's frame
 
-    def _ground_level(self) -> float:
-        """Under the robot. Over a gap, or once it has sunk in, that is the last level known."""
-        origin, down = self._centre, np.array([0, 0, -1.0])
+    def _level_under(self, point: Doubles) -> float:
+        """Of the ground. Over a gap, or once the robot has sunk in, it is the last level known."""
+        origin, down = np.array([*point[:2], self._centre[2]]), np.array([0, 0, -1.0])
         distance = mujoco.mj_ray(self._terrain, self._data, origin, down, _GROUP_0, True, -1, None)
-        if distance >= 0:
-            self._level = origin[2] - distance
-        return self._level
+        return float(origin[2] - distance) if distance >= 0 else self._level
 
     def cause(self) -> str | None:
         """How the robot has fallen, if it has."""
         data = self._data
         if data.xmat[self._base, 6:] @ self._up < math.cos(_FALLEN_TILT):
             return f"it tilted by more than {_FALLEN_TILT:g} rad"
-        level = self._ground_level()
-        height = self._centre[2] - level
-        if height >= _LOW * self._height:
+        self._level = self._level_under(self._centre)
+        if self._centre[2] - self._level >= _LOW * self._height:
             return None
-        is_link_down = data.xpos[self._links, 2] - level < _LINK_DOWN * self._link_heights
-        if height < _DOWN * self._height or is_link_down.any():
+        # It may be stepping over something, so the ground that counts is under its feet.
+        levels = [self._level_under(foot) for foot in data.geom_xpos[self._feet]]
+        height = self._centre[2] - np.mean(levels)
+        is_link_down = data.xpos[self._links, 2] - min(levels) < _LINK_DOWN * self._link_heights
+        if height < (_LOW if is_link_down.any() else _DOWN) * self._height:
             return f"its centre of mass sank from {self._height:.2f} m to {height:.2f} m"
         return None

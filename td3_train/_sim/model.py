@@ -70,8 +70,8 @@ def joint_range(model: Any, joint: int) -> tuple[float, float]:
 
 
 def plain_name(name: str) -> str:
-    """Without case and the word "joint", in which models of one robot differ."""
-    return re.sub(r"^joint_|_joint$", "", name.lower())
+    """Models of one robot differ in case, in the word "joint", and in calling a wheel a foot."""
+    return re.sub(r"_foot$", "_wheel", re.sub(r"^joint_|_joint$", "", name.lower()))
 
 
 def find_joint(model: Any, name: str) -> int | None:

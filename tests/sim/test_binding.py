@@ -31,6 +31,12 @@ def test_each_element_is_bound_by_its_own_name(toy, sim):
     assert seen[3, 0] > 1
 
 
+def test_a_wheel_may_be_called_a_foot(toy, sim):
+    model = levers("FL_wheel_joint", more=WEIGHTLESS)
+    toy(model, {"names": ["FL_foot"]} | GAINS, [0.5], [{"name": "q", "names": ["FL_foot"]}])
+    assert sim("--seconds", 1.5).seen[-1, 0] == pytest.approx(0.5, abs=1e-3)
+
+
 HOME = '<keyframe><key name="lying" qpos="1 1"/><key name="home" qpos="0 -0.3"/></keyframe>'
 
 

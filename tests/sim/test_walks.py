@@ -84,6 +84,13 @@ def test_the_vendors_clip_of_the_command_is_named(walk):
     assert result.notes[0] == "The policy's own clip cuts the command's yaw of 1 to 0.2"
 
 
+def test_a_ridge_under_its_belly_is_no_fall(walk):
+    ridge = '<worldbody><geom type="box" size="2 .02 .15" pos="2.4 0 0"/>'
+    Path("ridge.xml").write_text((ROBOTS / "go1.xml").read_text().replace("<worldbody>", ridge))
+    result = walk("go1", "0.5,0,0", "--seconds", 2, model="ridge.xml")
+    assert (result.distance > 0.6, result.fell_at) == (True, None)
+
+
 def test_a_quadruped_that_sinks_level_has_fallen_before_any_latch(walk, tmp_path):
     policy = walker("go1", tmp_path, extras={"stiffness": 0.5, "damping": 0.1})
     result = walk("go1", "0,0,0", "--seconds", 1, policy=policy.path)
