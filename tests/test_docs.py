@@ -207,6 +207,9 @@ def use_toml(text):
     elif "[normalizer]" in text:
         np.savez("normalizer.npz", mean=np.zeros(3), var=np.ones(3))
         imported(network(3, 2), spec=text)
+    elif "encoder.onnx" in text:
+        network(60, 2).rename("encoder.onnx")
+        assert imported(network(10, 2), spec=text).contract.observation_size == 7
     elif "max_tilt" in text:
         assert imported(network(5, 2), spec=text).contract.is_legged
     elif "[action]" in text:
