@@ -7,16 +7,11 @@ import numpy as np
 import pytest
 import yaml
 from graphs import imported, nodes_of, normal, onnx_model, saved
+from vendor_models import MENAGERIE, SDK, robot
 
 from td3_serve import Fault, Runner
 from td3_serve._errors import UsageError
 
-
-def legs(*order):
-    return [f"{leg}_{part}_joint" for leg in order for part in ("hip", "thigh", "calf")]
-
-
-SDK, MENAGERIE = legs("FR", "FL", "RR", "RL"), legs("FL", "FR", "RL", "RR")
 LAB = {
     "joint_ids_map": [3, 0, 9, 6, 4, 1, 10, 7, 5, 2, 11, 8],
     "step_dt": 0.02,
@@ -33,17 +28,6 @@ SAR_BASE = {"dt": 0.005, "decimation": 4, "num_of_dofs": 2, "joint_names": ["whe
 SAR = {"observations": ["gravity_vec", "dof_pos"], "clip_obs": 100, "dof_pos_scale": 1}
 SAR |= {"rl_kp": [30, 0], "rl_kd": [1, 2], "action_scale": [0.25, 5], "wheel_indices": [1]}
 SAR |= {"default_dof_pos": [0.5, 0], "joint_mapping": [1, 0]}
-
-
-def robot(folder, names, motors=None, limit=60):
-    """A chain of joints, which go `limit` degrees each way."""
-    links = "".join(f'<body><geom size="1"/><joint name="{name}"/>' for name in names)
-    motors = "".join(f'<motor joint="{name}"/>' for name in motors or names)
-    (path := folder / "robot.xml").write_text(
-        f'<mujoco><default><joint range="-{limit} {limit}"/></default><worldbody>{links}'
-        f"{'</body>' * len(names)}</worldbody><actuator>{motors}</actuator></mujoco>"
-    )
-    return path
 
 
 def translated(folder, config, sizes=(12, 12), name="deploy.yaml", **options):
@@ -200,6 +184,7 @@ TERM = "observations.joint_pos_rel"
         ("joint_ids_map", [0] * 12, "the motor '0' is given twice"),
         ("default_joint_pos", [0] * 11, "11 entries instead of 12"),
         ("damping", [1] * 11, "damping has 11 entries"),
+        ("joint_ids_map", [15, *range(11)], "too few for motor 15, so their order is not known"),
         ("step_dt", "fast", "step_dt: input should be a valid number"),
     ],
 )
@@ -207,6 +192,33 @@ def test_what_a_deploy_yaml_has_and_td3_cannot_know_stops_the_import(tmp_path, p
     with pytest.raises(UsageError, match=words):
         translated(tmp_path, changed(LAB, path, value), robot=robot(tmp_path, SDK))
     assert not list(tmp_path.glob("out*"))
+
+
+def test_gains_that_skip_missing_motors_are_in_the_motors_order(tmp_path):
+    model = robot(tmp_path, [*SDK, "RL_foot_joint"])
+    config = LAB | {"joint_ids_map": [*range(11), 15]}
+    contract = translated(tmp_path, config, robot=model).contract
+    assert (contract.action_names[-1], contract.extras["stiffness"][-1]) == ("RL_foot_joint", 31)
+
+
+def test_a_commands_clip_that_would_silence_the_clock_stops_the_import(tmp_path):
+    ranges = {key: [-1, 1] for key in ("lin_vel_x", "lin_vel_y", "ang_vel_z")}
+    terms = {"gait_phase_my": {"scale": None, "params": {"period": 0.6}}}
+    terms["velocity_commands"] = {"scale": None, "clip": [0, 1]}
+    config = LAB | {"commands": {"base_velocity": {"ranges": ranges}}, "observations": terms}
+    with pytest.raises(UsageError, match="gait_phase_my does not see"):
+        translated(tmp_path, config, (5, 12), robot=robot(tmp_path, SDK))
+
+
+def test_an_action_drives_the_joints_that_it_names_and_the_others_are_held(tmp_path, capsys):
+    action = {"scale": None, "offset": None, "joint_ids": [4, 1]}
+    config = changed(LAB, "actions.JointPositionAction", action)
+    policy = translated(tmp_path, config, (12, 2), robot=robot(tmp_path, SDK))
+    assert policy.contract.action_names[:3] == [SDK[4], SDK[0], SDK[3]]
+    np.testing.assert_allclose(
+        Runner(policy).step(np.full(12, 0.1)), [0, 0, *[0.1] * 10], atol=1e-7
+    )
+    assert "as in training" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ class _Builder:
         # For each part of the state, in order: its next value.
         self.next_state: dict[str, str] = {}
         self._started: str | None = None
+        # For each clock with a `fill` that its min_command can silence: whether it does.
+        self._is_silent: dict[str, str] = {}
         # The values so far, now and before, are the columns of `_pool`.
         self._pool: list[str] = []
         self._slots: list[Slot] = []
@@ -59,11 +61,15 @@ class _Builder:
         terms = [self.layout.terms[name] for name, _ in past]
         repeats = _joined(np.full(term.size, float(term.fill is None)) for term in terms)
         fixed = _joined(np.zeros(term.size) if term.fill is None else term.fill for term in terms)
-        if not (repeats.any() or fixed.any()):
+        if not (repeats.any() or fixed.any() or self._is_silent):
             return None
         first = self.picked([(name, 0) for name, _ in past])
         if not repeats.all():
             first = self.graph.node("Add", self.graph.node("Mul", first, repeats), fixed)
+        for name, is_silent in self._is_silent.items():
+            silent = _joined(term.processed(np.zeros(term.size)) for term in terms)
+            shift = (silent - fixed) * _joined(np.full(t.size, t.name == name) for t in terms)
+            first = self.graph.node("Add", first, self.graph.node("Mul", is_silent, shift))
         return self.graph.node("Mul", self._is_first_step(), first)
 
     def add(self, raws: Mapping[str, str]) -> None:
@@ -121,7 +127,9 @@ class _Builder:
         if not stated.min_command:
             return value
         command = layout.command
-        return sources.silenced(graph, value, given[command.name], command, stated.min_command)
+        is_still = sources.is_still(graph, given[command.name], command, stated.min_command)
+        self._is_silent |= {} if stated.fill is None else {term.name: is_still}
+        return graph.node("Mul", value, graph.node("Sub", 1, is_still))
 
 
 def build(network: Network, layout: Layout) -> onnx.ModelProto:

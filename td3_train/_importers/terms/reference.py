@@ -23,6 +23,7 @@ class Episode:
         self._action = np.zeros(network.action_size)
         self._outputs = {term.name: term.value for term in layout.of_source("output")}
         self._values: dict[str, list[Doubles]] = {name: [] for name in layout.terms}
+        self._fills = {name: term.fill for name, term in layout.terms.items()}
 
     def _clock(self, term: ResolvedTerm, given: Mapping[str, Doubles]) -> Doubles:
         stated, layout = term.stated, self._layout
@@ -33,6 +34,8 @@ class Episode:
             command = layout.command
             asked = np.clip(given[command.name] - command.offset, *command.clip)
             if np.linalg.norm(asked) < stated.min_command:
+                if not self._steps and stated.fill is not None:
+                    self._fills[term.name] = term.processed(np.zeros(2))
                 return np.zeros(2)
         return np.array([np.sin(angle), np.cos(angle)])
 
@@ -54,7 +57,7 @@ class Episode:
         return given[term.stated.source_name or term.name]
 
     def _at(self, name: str, age: int) -> Doubles:
-        values, fill = self._values[name], self._layout.terms[name].fill
+        values, fill = self._values[name], self._fills[name]
         return values[-1 - age] if age < len(values) else values[0] if fill is None else fill
 
     def _stacked(self, lengths: Mapping[str, int | None]) -> Doubles:

@@ -63,9 +63,8 @@ def clock(graph: GraphBuilder, counter: str, term: ResolvedTerm, seconds: float)
     return value, graph.node("Add", graph.node("Add", counter, stride - cycle), kept)
 
 
-def silenced(graph: GraphBuilder, value: str, raw: str, command: ResolvedTerm, least: float) -> str:
-    """Zero while the command is shorter than `least`."""
+def is_still(graph: GraphBuilder, raw: str, command: ResolvedTerm, least: float) -> str:
+    """1 while the command is shorter than `least`, and otherwise 0."""
     asked = graph.clip(graph.node("Sub", raw, command.offset), *command.clip)
     square = graph.node("MatMul", graph.node("Mul", asked, asked), np.ones((command.size, 1)))
-    is_still = _is_below(graph, square, float(np.float32(least) ** 2))
-    return graph.node("Mul", value, graph.node("Sub", 1, is_still))
+    return _is_below(graph, square, float(np.float32(least) ** 2))

@@ -190,6 +190,10 @@ def translate(table: Row, path: Path, _: Any) -> Translation:
         )
     if any(name.startswith("whole_body_tracking/") for name in config.observations):
         result.notes.append(TRACKS_A_MOTION)
+    if "lin_vel" in config.observations:
+        result.notes.append(
+            "The caller gives base_lin_vel. The vendor's programs never measure it, and give zeros"
+        )
     result.table |= {**_history(config), "observation": rows}
     guarding_wheels(result.table)
     return result

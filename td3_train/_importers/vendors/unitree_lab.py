@@ -40,6 +40,8 @@ _TERMS = {
     **dict.fromkeys(("gait_phase", "gait_phase_my"), "period"),
 }
 _FLAGS = ("scale_first", "use_gym_history")
+# Under a shorter command, gait_phase_my reads zero.
+_STANDING = 0.1
 
 
 class _Ranges(VendorTable):
@@ -112,7 +114,7 @@ class _Reader:
         self._names = [names[motor] for motor in self._motors]
         self.result = Translation("Unitree", {}, question=question)
         self._driven: list[int] = []
-        self._is_by_frame = False
+        self._is_by_frame = self._clips_slow_commands = False
 
     def _joints(self, ids: list[int] | None, place: str) -> list[int]:
         if max(ids or [0]) >= len(self._motors):
@@ -123,6 +125,11 @@ class _Reader:
         config, places = self._config, self._motors
         if len(config.stiffness) <= max(places):  # too short to be by motor, as the G1's of 23
             config.expect_lengths(len(places), "stiffness")
+            if places != sorted(places):
+                raise UsageError(
+                    f"stiffness and damping have {len(places)} entries, too few for motor "
+                    f"{max(places)}, so their order is not known. Give one for each motor number"
+                )
             places = list(range(len(places)))
         gains = {"stiffness": config.stiffness, "damping": config.damping}
         return {name: uniform(each[places[i]] for i in joints) for name, each in gains.items()}
@@ -145,6 +152,11 @@ class _Reader:
             lists["offset"] += term.offset or [0] * count
             lists["clip"] += clips
             lists["safe"] += [_within(rest, clip) for rest, clip in zip(rests, clips, strict=True)]
+        if self._driven != list(range(len(self._driven))):
+            self.result.notes.append(
+                "Each action drives the joint that its joint_ids names, as in training. The "
+                "vendor's own loop sends them in the order of joint_ids_map instead"
+            )
         action = {"names": [self._names[i] for i in self._driven], "offset": lists["offset"]}
         action |= {"kind": uniform(lists["kind"]), "scale": uniform(lists["scale"])}
         if set(lists["clip"]) != {OPEN}:
@@ -175,7 +187,7 @@ class _Reader:
         if length > 1:
             row["fill"] = [wave(2 * math.pi * step / period) for wave in (math.sin, math.cos)]
         if name == "gait_phase_my":
-            return row | {"min_command": 0.1}
+            return row | {"min_command": _STANDING}
         self.result.notes.append(
             "The clock also runs while the robot stands. In some later versions of the vendor's "
             "gait_phase it reads zero then: for those, add min_command = 0.1 to it in the spec"
@@ -221,7 +233,11 @@ class _Reader:
         clips = before_scale(clip, scales) if scales_first else [clip] * size
         if name == "velocity_commands":
             row["range"] = [list(each) for each in self._command_ranges()]
-            pairs = zip(row["range"], clips, strict=True)
+            pairs = list(zip(row["range"], clips, strict=True))
+            self._clips_slow_commands |= any(
+                then[0] > max(low, -_STANDING) or then[1] < min(high, _STANDING)
+                for (low, high), then in pairs
+            )
             clips = [(_within(low, then), _within(high, then)) for (low, high), then in pairs]
         row |= {} if set(clips) == {OPEN} else {"clip": uniform(clips)}
         return row | {"scale": uniform(scales), "history": term.history_length}
@@ -249,6 +265,11 @@ class _Reader:
         )
         groups: dict[Any, Any] = {None: tables} if is_flat else tables
         rows = [row for name, group in groups.items() for row in self._group(group, name)]
+        if any("min_command" in row for row in rows) and self._clips_slow_commands:
+            raise UsageError(
+                f"a command is clipped below {_STANDING}, which gait_phase_my does not see in the "
+                "vendor's code and would here. Narrow the ranges under commands instead"
+            )
         firsts: dict[str, Row] = {}
         for number, row in enumerate(rows):
             if (first := firsts.setdefault(row["name"], row)) is row:
