@@ -1,4 +1,4 @@
-"""The file of `td3 import --spec`. docs/importing.md describes it."""
+"""The file of `td3 import --spec`. docs/spec.md describes it."""
 
 import re
 from collections import Counter

@@ -26,5 +26,5 @@ def translate(path: Path, model: Any) -> Translation:
                 raise UsageError(f"{path}: {error}") from None
     raise UsageError(
         f"{path} has the keys {listing(config, 5)}, and is no deploy config of unitree_rl_lab, "
-        "unitree_rl_mjlab, unitree_rl_gym or rl_sar. Write a spec in TOML (docs/importing.md)"
+        "unitree_rl_mjlab, unitree_rl_gym or rl_sar. Write a spec in TOML (docs/spec.md)"
     )

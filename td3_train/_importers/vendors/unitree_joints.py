@@ -22,12 +22,12 @@ _H1 = [
     *(f"{side}_{part}" for side in ("right", "left") for part in f"{_SHOULDER} elbow".split()),
 ]
 
-# By motor number. Some robots have two entries, since their models name joints in two ways.
+# By motor number. The H1-2 has two entries, since its models name the arms in two ways.
 SDK_ORDERS = [
     [*_G1_LEGS, "waist_yaw", "waist_roll", "waist_pitch", *_ARMS],
     _H1,
     *([*_H1_2_LEGS, "torso", *arms] for arms in (_ARMS, _OLDER_ARMS)),
-    *([*_QUADRUPED, *(f"{leg}_{wheel}" for leg in _LEGS)] for wheel in ("foot", "wheel")),
+    [*_QUADRUPED, *(f"{leg}_wheel" for leg in _LEGS)],
 ]
 # The joints of unitree_rl_gym's own models.
 GYM_ORDERS = [_G1_LEGS, _H1_LEGS, _H1_2_LEGS]
