@@ -1,10 +1,12 @@
 """What the benchmarks' commands have in common. The underscore hides it from scripts/bench."""
 
+import multiprocessing
 import os
 from argparse import ArgumentParser
 from collections.abc import Collection
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,6 +17,19 @@ def expect_known(
 ) -> None:
     if unknown := set(given) - set(known):
         parser.error(f"there is no {kind} {unknown.pop()!r}; choose from {', '.join(known)}")
+
+
+def _take_a_core(cores: Any) -> None:
+    os.sched_setaffinity(0, [cores.get()])
+
+
+def one_to_a_core(jobs: int) -> ProcessPoolExecutor:
+    """Each process keeps to a core of its own, and so do those that it starts."""
+    context, allowed = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))[:jobs]
+    cores = context.SimpleQueue()
+    for core in allowed:
+        cores.put(core)
+    return ProcessPoolExecutor(len(allowed), context, _take_a_core, (cores,))
 
 
 def real_policies(parser: ArgumentParser) -> Path:

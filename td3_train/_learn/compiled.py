@@ -23,8 +23,6 @@ _WORTH_COMPILING, _EAGER_AT_FIRST = 8000, 500
 # Each takes a compilation, and `choose_critics` may be called with ever new members.
 _MOST_CHOICES = 2
 
-Phase = Callable[[Learner, Batch, Tensor], None]
-
 
 def is_worth_compiling(config: Config) -> bool:
     return config.executor == "compiled" or planned_updates(config) >= _WORTH_COMPILING
@@ -42,7 +40,8 @@ class CompiledExecutor(Executor):
         self._live = learner.changing_tensors()
         self._inputs: list[Tensor] = []
         self._batch: list[Rows] = []
-        self._phases: dict[tuple[int, ...], list[Compiled]] = {}
+        # By the choice of critics: the update without the actors' turn, and with it.
+        self._updates: dict[tuple[int, ...], list[Compiled]] = {}
 
     def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
         with torch_threads(self.learner.config.threads or 1):
@@ -53,18 +52,16 @@ class CompiledExecutor(Executor):
         learner = self.learner
         is_ours = learner.updates >= self._from and len(noise) == learner.config.batch_size
         if not (
-            is_ours and (phases := self._phases.get(learner.members) or self._prepare(batch, noise))
+            is_ours and (both := self._updates.get(learner.members) or self._prepare(batch, noise))
         ):
             return super()._descend(batch, noise, actors_turn)
         for own, given in zip(self._batch, (*batch, noise), strict=True):
             own[...] = given
-        for phase in phases[: 1 + actors_turn]:
-            phase(self._inputs)
-        learner.move_targets(actors_turn)
+        both[actors_turn](self._inputs)
 
     @torch.inference_mode(False)
     def _prepare(self, batch: Batch, noise: Rows) -> list[Compiled]:
-        if len(self._phases) == _MOST_CHOICES:
+        if len(self._updates) == _MOST_CHOICES:
             return []
         self._batch = self._batch or [np.array(each, order="C") for each in (*batch, noise)]
         self._inputs = [
@@ -73,14 +70,14 @@ class CompiledExecutor(Executor):
         ]
         notices = ["Compiling the update for this processor. It takes a minute, once"]
         try:
-            self._phases[self.learner.members] = phases = [
+            self._updates[self.learner.members] = both = [
                 compile_function(
-                    self._of_tensors(phase),
+                    self._of_tensors(actors_turn),
                     self._inputs,
                     self.product,
                     lambda: notices and self.say(notices.pop()),
                 )
-                for phase in (Learner.learn_values, Learner.learn_actions)
+                for actors_turn in (False, True)
             ]
         except Exception as error:  # most often, there is no C++ compiler
             cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:200]
@@ -91,16 +88,16 @@ class CompiledExecutor(Executor):
             )
             self._from = np.inf
             return []
-        return phases
+        return both
 
-    def _of_tensors(self, phase: Phase) -> Callable[..., Tensor]:
+    def _of_tensors(self, actors_turn: bool) -> Callable[..., Tensor]:
         def function(*inputs: Tensor) -> Tensor:
             *batch, noise = inputs[len(self._live) :]
             stand_ins = {
                 id(live): given.detach().requires_grad_(live.requires_grad)
                 for live, given in zip(self._live, inputs, strict=False)
             }
-            phase(copy.deepcopy(self.learner, stand_ins), Batch(*batch), noise)
+            copy.deepcopy(self.learner, stand_ins).descend(Batch(*batch), noise, actors_turn)
             return noise.new_zeros(())  # a graph needs a result
 
         return function

@@ -19,7 +19,7 @@ Compiled = Callable[[list[Tensor]], Any]
 
 _OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
-    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.compile_wrapper_opt_level": "O1",
     "memory_planning": True,
 }
 

@@ -27,11 +27,24 @@ def _in_bfloat16(left: Tensor, right: Tensor) -> Tensor:
     return (left.bfloat16() @ right.bfloat16()).float()
 
 
+# Inductor takes oneDNN's operator only with constant weights, so it gets a name of our own.
+torch.library.define("td3::linear", "(Tensor inputs, Tensor weight) -> Tensor")
+
+
+@torch.library.impl("td3::linear", "cpu")
+def _linear(inputs: Tensor, weight: Tensor) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
+
+
+@torch.library.register_fake("td3::linear")
+def _linears_shape(inputs: Tensor, weight: Tensor) -> Tensor:
+    return inputs.new_empty(len(inputs), len(weight))
+
+
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim == 3:
         return torch.stack([_by_onednn(*pair) for pair in zip(left, right, strict=True)])
-    linear = torch.ops.mkldnn._linear_pointwise.default
-    return linear(left.contiguous(), right.T.contiguous(), None, "none", [], "")  # type: ignore[no-any-return]
+    return torch.ops.td3.linear.default(left.contiguous(), right.T.contiguous())  # type: ignore[no-any-return]
 
 
 def fastest_product(may_round: bool) -> Product | None:

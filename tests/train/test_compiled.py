@@ -148,6 +148,13 @@ def test_each_product_stands_in_for_torchs_in_both_directions(product, tolerance
     torch.testing.assert_close(graph(*inputs), function(*inputs), atol=tolerance, rtol=0)
 
 
+def test_onednns_product_compiles_with_weights_that_change():
+    random = torch.Generator().manual_seed(0)
+    first, later = torch.randn(2, 2, 8, 8, generator=random)
+    run = compiler.compile_function(torch.mm, list(first), products._by_onednn, lambda: None)
+    torch.testing.assert_close(run(list(later))[0], later[0] @ later[1])
+
+
 @pytest.mark.parametrize("preset", ["td3", "huber", "oparl"])
 def test_the_trace_of_any_preset_does_as_the_eager_update(monkeypatch, preset):
     def traced(function, inputs, product, _):

@@ -1,11 +1,10 @@
 """Train the runs that the record lacks, and report on it: scripts/bench scores [STUDY]..."""
 
 import argparse
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from pathlib import Path
 
-from benchmarks._shared import expect_known
+from benchmarks._shared import expect_known, one_to_a_core
 from benchmarks.scores import curves, report
 from benchmarks.scores.runs import STUDIES, finish
 
@@ -22,7 +21,7 @@ def main() -> None:
 
     options.out.mkdir(parents=True, exist_ok=True)
     done = curves.read(options.record)
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    with one_to_a_core(options.jobs) as pool:
         started = {
             pool.submit(finish, run, steps, options.out, options.peers): run
             for study in options.studies

@@ -1,5 +1,6 @@
 """Which runs there are, and how one is trained."""
 
+import os
 import subprocess
 import time
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ SEEDS = (0, 1, 2)
 # Where presets are compared with each other.
 EARLY = 100_000
 # A peer gets the time of several runs of `strong`, in place of a number of steps.
-PEER, PEER_SECONDS = "SBX's ", 600
+PEER, PEER_SECONDS = "SBX's ", 720
 
 
 def _runs(learners: Sequence[str], envs: Sequence[str], seeds: Sequence[int] = SEEDS) -> list[Run]:
@@ -40,6 +41,7 @@ def finish(run: Run, steps: int, out: Path, peers: str) -> Curve:
     if run.learner.startswith(PEER):
         return _by_peer(run, peers)
     folder, start = out / "-".join(map(str, run)), time.time()
+    os.environ["TORCH_HOME"] = f"{folder}-cache"  # so every run's time includes compiling
     is_resumed = holds_run(folder)
     metrics = train(
         run.env,

@@ -96,7 +96,8 @@ def _as_onnx(module: Any, inputs: Inputs, memory: dict[str, torch.Tensor]) -> on
             dynamo=False,
         )
     except RuntimeError as error:
-        raise PolicyError(f"torch cannot turn it into ONNX: {str(error).splitlines()[0]}") from None
+        cause = str(error).partition("\n")[0]
+        raise PolicyError(f"torch cannot turn it into ONNX: {cause}") from None
     model = onnx.load_model_from_string(file.getvalue())
     # The exporter leaves out an input without effect, which is still part of the observation.
     ports = {port.name: port for port in model.graph.input}
