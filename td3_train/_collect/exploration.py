@@ -7,7 +7,8 @@ import numpy as np
 
 from td3_serve._observation import Doubles
 from td3_train._actor.actor import Inputs, log_deviations
-from td3_train._arrays import Indices, Rows, device_of, with_rows
+from td3_train._arrays import HOST, Indices, Rows, device_of, with_rows
+from td3_train._collect.holding import Holding
 from td3_train._config.schema import Config
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite
@@ -26,13 +27,14 @@ class Explorer:
         self.history = Inputs.of(config, interface).history()
         # For each env: the last noise, and the number of the actor whose turn it is.
         self._noise, self._turns = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
-        # In the warm-up: its random action, which it keeps for so many more steps.
-        self._kept, self._holds = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
-        chances = np.cumsum(1 / np.arange(1, config.warmup_hold + 1))
-        self._hold_chances = chances / chances[-1]
+        sizes = self._frame_size, interface.actions.size
+        self._holding = (
+            Holding(config.warmup_hold, *sizes, random) if config.warmup_hold > 1 else None
+        )
 
     def reserve(self, count: int) -> None:
-        self._kept, self._holds = with_rows(self._kept, count), with_rows(self._holds, count)
+        if self._holding:
+            self._holding.reserve(count)
         self.history.reserve(count)
         self._noise, self._turns = with_rows(self._noise, count), with_rows(self._turns, count)
 
@@ -43,7 +45,11 @@ class Explorer:
         device = device_of(rows)
         inputs = self.history.inputs(envs, rows[:, : self._frame_size])
         if not actors:
-            unit = device.put(self._held(envs, self._warm_up(len(envs))))
+            unit = self._warm_up(len(envs))
+            if self._holding:
+                frames = HOST.put(rows[:, : self._frame_size]).astype(float)
+                unit = self._holding.held(envs, frames, unit)
+            unit = device.put(unit)
         elif self._config.stochastic_actor:
             unit = self._draw(envs, inputs, actors, explores)
         elif explores:
@@ -59,7 +65,9 @@ class Explorer:
 
     def end(self, envs: Indices) -> None:
         self.history.end(envs)
-        self._noise[envs] = self._holds[envs] = 0
+        self._noise[envs] = 0
+        if self._holding:
+            self._holding.end(envs)
 
     def _warm_up(self, count: int) -> Doubles:
         config, shape = self._config, (count, self._actions.size)
@@ -95,27 +103,12 @@ class Explorer:
             self._noise[envs] = noise = kept + math.sqrt(config.ou_dt) * noise
         return noise
 
-    def _held(self, envs: Indices, draws: Doubles) -> Doubles:
-        """An env keeps its random action for k steps, with a chance as 1 / k."""
-        if self._config.warmup_hold == 1:
-            return draws
-        if np.count_nonzero(is_new := self._holds[envs] == 0):
-            new = envs[is_new]
-            self._kept[new] = draws[is_new]
-            self._holds[new] = 1 + self._hold_chances.searchsorted(self._random.random(len(new)))
-        self._holds[envs] -= 1
-        return self._kept[envs]
-
     def capture(self) -> dict[str, Rows]:
-        return {
-            "noise": self._noise,
-            "turns": self._turns,
-            "kept": self._kept,
-            "holds": self._holds,
-            **self.history.capture(),
-        }
+        held = self._holding.capture() if self._holding else {}
+        return {"noise": self._noise, "turns": self._turns, **held, **self.history.capture()}
 
     def restore(self, arrays: Mapping[str, Rows]) -> None:
         self._noise, self._turns = arrays["noise"], arrays["turns"]
-        self._kept, self._holds = arrays.get("kept", self._noise.copy()), arrays["holds"]
         self.history.restore(arrays)
+        if self._holding:
+            self._holding.restore(arrays)

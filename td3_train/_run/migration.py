@@ -54,7 +54,6 @@ def _agent(
         arrays[f"{new}.has_past"] = np.array([old in each for each in episodes], bool)
     arrays["explorer.noise"] = stacked("noise", actions, np.float64)
     arrays["explorer.turns"] = np.array([turns.get(env, 0) for env in envs], np.intp)
-    arrays["explorer.holds"] = np.zeros(len(envs), np.intp)
     # The rewards' extremes were not kept, so the buffer's returns stand for them.
     for name in sorted(name for name in checkpoint.names if name.startswith("buffer.")):
         statistics.note_rewards(checkpoint[name][:, inputs + actions].tolist(), 0)

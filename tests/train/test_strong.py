@@ -331,6 +331,17 @@ def test_a_random_action_is_held_for_k_steps_with_a_chance_of_one_in_k():
     assert np.diff(np.ravel([learning.act([0]) for _ in range(50)])).all()
 
 
+@pytest.mark.parametrize("unit", [1e-4, 1e3])
+@pytest.mark.parametrize(("memory", "longest"), [(0, 1), (0.9, 5), (0.999, 32)])
+def test_an_action_is_held_for_at_most_half_the_plants_time_constant(unit, memory, longest):
+    agent, reading, actions = small_agent(warmup_hold=32, warmup_steps=10**6), 0, []
+    for draw in np.random.default_rng(0).normal(size=6000):
+        reading = memory * reading + draw
+        actions.append(agent.act([1 + unit * reading])[0])
+    lengths = np.diff(np.flatnonzero(np.diff(actions[2000:])))
+    assert lengths.max() == pytest.approx(longest, rel=0.25)
+
+
 @pytest.fixture
 def old_config(tmp_path):
     """As a run of the first release wrote it."""

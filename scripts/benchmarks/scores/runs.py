@@ -1,6 +1,5 @@
 """Which runs there are, and how one is trained."""
 
-import os
 import subprocess
 import time
 from collections.abc import Sequence
@@ -41,7 +40,6 @@ def finish(run: Run, steps: int, out: Path, peers: str) -> Curve:
     if run.learner.startswith(PEER):
         return _by_peer(run, peers)
     folder, start = out / "-".join(map(str, run)), time.time()
-    os.environ["TORCH_HOME"] = f"{folder}-cache"  # so every run's time includes compiling
     is_resumed = holds_run(folder)
     metrics = train(
         run.env,
