@@ -105,7 +105,7 @@ build_contestants() {
   cmake --build build/bench -- --quiet >&2
 }
 
-# The training benchmark's peers, in an environment of their own.
+# The training benchmarks' peers, in an environment of their own.
 install_peers() {
   [ ! -f build/peers/complete ] || return 0
   echo "Installing the peers into build/peers" >&2
@@ -113,7 +113,7 @@ install_peers() {
   (
     source build/peers/bin/activate
     install_torch
-    pip_install stable-baselines3 sbx-rl "rltools[mkl]" "gymnasium[mujoco]"
+    pip_install rsl-rl-lib stable-baselines3 sbx-rl "rltools[mkl]" "gymnasium[mujoco]"
   )
   touch build/peers/complete
 }

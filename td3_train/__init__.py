@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from td3_train._evaluate.command import evaluate
     from td3_train._evaluate.episodes import Evaluation
     from td3_train._evaluate.plot import plot
-    from td3_train._exporters import export
+    from td3_train._exporters.command import export
     from td3_train._learn.losses import Losses
     from td3_train._run.loop import Progress
     from td3_train._run.train import Run, train
@@ -26,7 +26,7 @@ else:
             "_evaluate.command": ["evaluate"],
             "_evaluate.episodes": ["Evaluation"],
             "_evaluate.plot": ["plot"],
-            "_exporters": ["export"],
+            "_exporters.command": ["export"],
             "_run.loop": ["Progress"],
             "_learn.losses": ["Losses"],
             "_sweeps": ["sweep"],

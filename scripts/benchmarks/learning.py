@@ -52,7 +52,11 @@ TASKS = {
     "oparl": Task("Pendulum-v1", "oparl", 20_000, -200),
     "strong": Task("Pendulum-v1", "strong", 20_000, -200),
 }
-TASKS |= {f"{preset}-units": replace(TASKS[preset], has_units=True) for preset in PRESETS}
+TASKS |= {
+    f"{preset}-units": replace(TASKS[preset], has_units=True)
+    for preset in PRESETS
+    if preset in TASKS
+}
 
 
 def score(name: str, seed: int, out: Path) -> dict[str, Any]:

@@ -47,6 +47,11 @@ class Agent:
         **settings: Any,
     ) -> None:
         config = resolve({"preset": preset, **settings})
+        if config.action_delay[1]:
+            raise UsageError(
+                "action_delay is for `train`, which steps the env. In a loop of your own, give the "
+                "env an earlier action, and `observe` the newest"
+            )
         spaces = as_gymnasium_space(observation_space), as_gymnasium_space(action_space)
         state = AgentState(config, Interface.of(*spaces, config).described_by(config))
         self._acting: AgentState | ActorState = state

@@ -141,6 +141,7 @@ class AgentState:
 
     def take_over(self, slots: Indices, history: History) -> None:
         """These envs are in mid-episode, and another actor has brought them there."""
+        self.experience.first_steps.lose(slots)
         for own in (self.explorer.history, self.experience.history) if history.is_needed else ():
             own.follow(history, slots)
 
@@ -225,7 +226,7 @@ class AgentState:
         return TrainedActor(
             self.config,
             self.interface,
-            copies | self._recent(),
+            copies | self._recent() | self.experience.first_steps.arrays(),
             self.steps,
             self.learner.updates,
             which,

@@ -15,7 +15,7 @@ from td3_train._envs.spaces import Observations, Reader
 from td3_train._envs.wrappers import as_given
 from td3_train._errors import TrainingError
 from td3_train._evaluate.episodes import Episodes, RowByRow
-from td3_train._exporters import export
+from td3_train._exporters.command import export
 from td3_train._reporter import say
 from td3_train._run.train import train
 

@@ -15,6 +15,14 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help=".onnx, .pt or .h")
     ],
+    spec: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="F.toml",
+            help="How the env makes its observation of a robot's sensors, and joint targets of "
+            "its action. Default: the env's policy_spec.",
+        ),
+    ] = None,
     checkpoint: CheckpointOption = None,
     actor: ActorOption = "main",
     static: Annotated[bool, typer.Option("--static", help="Fix the batch at 1.")] = False,
@@ -35,12 +43,13 @@ def export(
     \b
     Example: td3 export runs/pendulum -o policy.onnx
     """
-    from td3_train._exporters import export
+    from td3_train._exporters.command import export
 
     print(
         export(
             source,
             output,
+            spec=spec,
             checkpoint=checkpoint,
             actor=actor,
             static=static,

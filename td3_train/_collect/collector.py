@@ -7,8 +7,11 @@ import numpy as np
 
 from td3_train._actor.actor import ActorController
 from td3_train._arrays import HOST, Indices, Rows
+from td3_train._collect.delay import DelayLine
 from td3_train._collect.trace import Trace
+from td3_train._config.schema import Config
 from td3_train._envs.batch import EnvBatch, Steps
+from td3_train._envs.interface import Interface
 from td3_train._envs.singles import SingleEnvs
 from td3_train._evaluate.episodes import Episodes
 from td3_train._run.checkpoint import Arrays, Checkpoint, within
@@ -23,9 +26,20 @@ def derived_seed(seed: int, number: int) -> int:
 
 
 class Collector:
-    def __init__(self, envs: EnvBatch, act: Act, seed: int, keeps_traces: bool = False) -> None:
+    def __init__(
+        self,
+        envs: EnvBatch,
+        act: Act,
+        config: Config,
+        interface: Interface,
+        seed: int,
+        keeps_traces: bool = False,
+    ) -> None:
         self.envs, self.count, self._act, self._seed = envs, envs.count, act, seed
         self._starts = 0
+        self._delay = (
+            DelayLine(config, interface, envs.count, seed) if config.action_delay[1] else None
+        )
         # The steps after which an episode is truncated, or 0; and how many each has had under it.
         self.time_limit, self._ages = 0, np.zeros(envs.count, np.intp)
         self._keeps_traces = keeps_traces and isinstance(envs, SingleEnvs)
@@ -47,7 +61,7 @@ class Collector:
         if self.guest:
             steps = self._step_with_guest(envs, rows)
         else:
-            steps = self.envs.step(envs, self._act(envs, rows) if len(envs) else None)
+            steps = self.envs.step(envs, self._actions(envs, rows) if len(envs) else None)
         if self.time_limit:
             steps = self._truncated(steps)
         if self._traces and self.envs.device is HOST:
@@ -55,8 +69,16 @@ class Collector:
                 self._traces[env].add(steps, row)
                 if steps.ended[row]:
                     del self._traces[env]
+        if self._delay and len(steps.envs):
+            steps = self._delay.as_chosen(steps)
         steps = steps.only(slice(most)) if len(steps.envs) > most else steps
         return [steps] if len(steps.envs) else []
+
+    def _actions(self, envs: Indices, rows: Rows) -> Rows:
+        if not self._delay:
+            return self._act(envs, rows)
+        chosen = self._act(envs, self._delay.observed(envs, rows))
+        return self._delay.delayed(envs, self.envs.device.put(chosen))
 
     def _truncated(self, steps: Steps) -> Steps:
         """A vector env is only reset as a whole, and not while an evaluation runs in it."""
@@ -85,7 +107,7 @@ class Collector:
         ours, theirs = np.flatnonzero(~is_guests), np.flatnonzero(is_guests)
         actions = put(np.zeros((len(envs), self.envs.action_size)))
         if len(ours):
-            actions[put(ours)] = put(self._act(envs[ours], rows[put(ours)]))
+            actions[put(ours)] = put(self._actions(envs[ours], rows[put(ours)]))
         if len(theirs):
             actions[put(theirs)] = guest.act(controller, envs[theirs], rows[put(theirs)])
         steps = self.envs.step(envs, actions)
@@ -97,6 +119,8 @@ class Collector:
         self.envs.stop()
         self._traces.clear()
         self.guest = None
+        if self._delay:
+            self._delay.end(np.arange(self.count))
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
         numbers, arrays = [], Arrays()
@@ -104,12 +128,18 @@ class Collector:
             if own := trace.arrays():
                 numbers.append([env, trace.number])
                 arrays |= within(f"trace.{env}", own)
-        return {"starts": self._starts, "traces": numbers, "ages": self._ages.tolist()}, arrays
+        state = {"starts": self._starts, "traces": numbers, "ages": self._ages.tolist()}
+        if self._delay:
+            state["delay"], own = self._delay.capture()
+            arrays |= within("delay", own)
+        return state, arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state["collector"]
         self._starts, ages = state["starts"], state.get("ages", [])[: self.count]
         self._ages[: len(ages)] = ages
+        if self._delay and "delay" in state:
+            self._delay.restore(state["delay"], checkpoint.group("delay"))
         for env, number in state["traces"] if self._keeps_traces else ():
             actions, prints = (checkpoint[f"trace.{env}.{n}"] for n in ("actions", "fingerprints"))
             self._traces[env] = Trace(number, list(actions), prints.tolist())
@@ -122,4 +152,6 @@ class Collector:
                 envs.reset(env, derived_seed(self._seed, trace.number))
                 envs.is_running[env] = is_back = trace.replay(envs, env)
                 self._traces |= {env: trace} if is_back else {}
+        if self._delay:
+            self._delay.end(np.setdiff1d(np.arange(self.count), list(self._traces)))
         return list(self._traces)

@@ -10,6 +10,7 @@ from td3_train._actor.actor import Inputs, log_deviations
 from td3_train._arrays import HOST, Indices, Rows, device_of, with_rows
 from td3_train._collect.holding import Holding
 from td3_train._config.schema import Config
+from td3_train._data.noise import noise_deviations
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite
 from td3_train._errors import DivergenceError
@@ -24,6 +25,7 @@ class Explorer:
     def __init__(self, config: Config, interface: Interface, random: np.random.Generator) -> None:
         self._config, self._actions, self._random = config, interface.actions, random
         self._frame_size = interface.actor_observations.size
+        self._sensor_noise = noise_deviations(config, interface)
         self.history = Inputs.of(config, interface).history()
         # For each env: the last noise, and the number of the actor whose turn it is.
         self._noise, self._turns = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
@@ -43,7 +45,10 @@ class Explorer:
     ) -> Rows:
         """In the env's units. The actors take turns, and during the warm-up there are none."""
         device = device_of(rows)
-        inputs = self.history.inputs(envs, rows[:, : self._frame_size])
+        inputs = exact = self.history.inputs(envs, rows[:, : self._frame_size])
+        if actors and explores and self._sensor_noise is not None:
+            draws = self._random.standard_normal(inputs.shape, np.float32)
+            inputs = inputs + device.put(draws * self._sensor_noise)
         if not actors:
             unit = self._warm_up(len(envs))
             if self._holding:
@@ -60,7 +65,7 @@ class Explorer:
         if actors and first_non_finite(unit):
             raise DivergenceError("the actor's output is NaN")
         if self.history.is_needed:
-            self.history.advance(envs, inputs, device.cast(unit, "float32"))
+            self.history.advance(envs, exact, device.cast(unit, "float32"))
         return self._actions.from_unit(unit)
 
     def end(self, envs: Indices) -> None:

@@ -133,7 +133,7 @@ class Worker:
     def _collector(self) -> Collector:
         envs = self._open(self._config.num_envs)
         self._explorer.reserve(envs.count)
-        return Collector(envs, self._act, self._seed)
+        return Collector(envs, self._act, self._config, self._interface, self._seed)
 
     @cached_property
     def _maker(self) -> EnvMaker:

@@ -66,10 +66,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmup_hold": 32,
     },
 }
+PRESETS["legged"] = PRESETS["strong"] | {
+    "num_envs": 64,
+    "actor_hidden": (128, 128),
+    "gamma": 0.97,
+    "n_step": 3,
+    "updates_per_step": 1 / 32,
+    "buffer_size": 500_000,
+    "warmup_hold": 4,
+    "eval_every": 50_000,
+    "eval_episodes": 64,
+    "log_every": 10_000,
+}
 
 # Presets whose learning starts at a number of batches, whatever the batch size is set to.
 LEARNING_STARTS_IN_BATCHES = {"compact": 10}
 
 
 def longest_warmup(preset: str) -> int:
-    return 5_000 if preset == "strong" else 25_000
+    return {"strong": 5_000, "legged": 10_000}.get(preset, 25_000)

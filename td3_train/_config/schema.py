@@ -47,6 +47,14 @@ def _dotted(table: Mapping[Any, Any]) -> dict[str, Any]:
     return flat
 
 
+def _as_range(value: Any) -> Any:
+    """One number stands for a range of only that."""
+    ends = _as_list(value)
+    if isinstance(ends, list | tuple) and any(isinstance(e, float) and e % 1 for e in ends):
+        raise ValueError("it counts whole steps of the env, so 20 ms at 50 Hz is 1")
+    return [*ends] * 2 if isinstance(ends, list | tuple) and len(ends) == 1 else ends
+
+
 def _off_as_zero(value: Any) -> Any:
     value = _lower_case(value)
     return 0 if value is False or value in (None, "off", "none", math.inf) else value
@@ -79,6 +87,12 @@ ByTerm = Annotated[
     Annotated[_Values, Tag("list")]
     | Annotated[dict[str, _Values], BeforeValidator(_dotted), Tag("table")],
     Discriminator(lambda value: "table" if isinstance(value, Mapping) else "list"),
+]
+Delay = Annotated[Whole, Field(ge=0, le=1000)]
+Deviations = Annotated[
+    Annotated[NotNegative, Tag("number")]
+    | Annotated[dict[str, NotNegative], BeforeValidator(_dotted), Tag("table")],
+    Discriminator(lambda value: "table" if isinstance(value, Mapping) else "number"),
 ]
 Activation = Annotated[Literal["relu", "tanh", "elu", "silu"], _Word]
 
@@ -159,6 +173,11 @@ class Config(BaseModel):
     optimistic_actor: bool = False
     optimistic_reset: PositiveCount = 2_000
 
+    # For a real robot
+    action_smoothness: NotNegative = 0.0
+    action_delay: Annotated[tuple[Delay, Delay], BeforeValidator(_as_range)] = (0, 0)
+    observation_noise: Deviations = 0.0
+
     # What the actor sees, and what the contract says
     actor_observations: Terms | None = None
     critic_observations: Terms | None = None
@@ -193,6 +212,8 @@ class Config(BaseModel):
             raise ValueError(f"buffer_size must be at least batch_size, which is {self.batch_size}")
         if self.noise_kind == "ou" and self.ou_theta * self.ou_dt > 1:
             raise ValueError("ou_theta times ou_dt must be at most 1, or the noise overshoots")
+        if self.action_delay[0] > self.action_delay[1]:
+            raise ValueError("action_delay is the least delay and then the most, in steps")
         self._refuse_conflicts()
         return self
 
@@ -235,6 +256,11 @@ def without_effect(config: Config) -> dict[str, str]:
             "lr_decay_updates needs a final_lr_share below 1, or the learning rates do not fall"
         )
     return reasons
+
+
+def keeps_successors(config: Config) -> bool:
+    """Whether the buffer needs the observation one step on, beside the one `n_step` on."""
+    return config.action_smoothness > 0 and config.n_step > 1
 
 
 def warmup(config: Config, longest: int | None = None) -> int:

@@ -21,6 +21,7 @@ from td3_train._config.schema import (
     DESCRIPTIVE,
     FIXED_AT_START,
     Config,
+    keeps_successors,
     planned_updates,
     warmup,
     without_effect,
@@ -264,6 +265,11 @@ def amend(config: Config, settings: Mapping[str, Any]) -> Config:
                 f"{name} was {before!r} when the run started, and cannot become {after!r}. "
                 "Leave it as it was, or start a new run"
             )
+    if keeps_successors(config) != keeps_successors(amended):
+        raise UsageError(
+            "with an n_step above 1, action_smoothness shapes the buffer, so a resumed run can "
+            "change it but not switch it on or off"
+        )
     for name in sorted(DESCRIPTIVE - {"safe_action"}):
         if getattr(config, name) is not None and getattr(amended, name) is None:
             raise UsageError(

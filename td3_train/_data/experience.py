@@ -11,8 +11,10 @@ from td3_train._actor.actor import Inputs
 from td3_train._actor.history import History
 from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import HOST, Device, Indices, Rows, device_of
-from td3_train._config.schema import Config
+from td3_train._config.schema import Config, keeps_successors
 from td3_train._data.buffer import Fields, ReplayBuffer
+from td3_train._data.first_steps import FirstSteps
+from td3_train._data.noise import noise_deviations
 from td3_train._data.returns import ReturnStatistics
 from td3_train._data.scaling import Scaling
 from td3_train._data.windows import Windows
@@ -47,6 +49,7 @@ class Experience:
     """The buffer, how its rows are scaled, and the episodes that are still running.
 
     The field "obs" has the actor's inputs, and "critic_obs" what only the critics see, both raw.
+    "successor" has the actor's inputs one step on, if those are needed and "next_obs" is later.
     """
 
     def __init__(self, config: Config, interface: Interface, device: Device) -> None:
@@ -59,12 +62,15 @@ class Experience:
         )
         # For each column of a field, its element of the observation, or -1.
         seen = {"obs": self.inputs.columns, "critic_obs": list(range(self._actors, size))}
-        elements = seen | {"action": [-1] * interface.actions.size, "return": [-1]}
+        elements = seen | {"successor": self.inputs.columns * keeps_successors(config)}
+        elements |= {"action": [-1] * interface.actions.size, "return": [-1]}
         elements |= {f"next_{name}": each for name, each in seen.items()} | {"discount": [-1]}
         self._elements = np.array([element for each in elements.values() for element in each])
         widths = {name: len(each) for name, each in elements.items() if each}
         self.buffer = ReplayBuffer(config.buffer_size, widths, device)
         self.scaling = Scaling(size, config)
+        self.sensor_noise = noise_deviations(config, interface)
+        self.first_steps = FirstSteps(self._actors, interface.actions.size)
         self.returns = ReturnStatistics() if config.normalize_rewards else None
         self.history, self.windows = self._episodes(0)
         # The statistics' count and the rewards' divisor that they are of, or None if out of date.
@@ -180,6 +186,8 @@ class Experience:
         history.advance(envs, inputs, unit)
         next_inputs = history.inputs(envs, steps.next_obs[:, :actors])
         fields = {"obs": inputs, "action": unit, "next_obs": next_inputs}
+        if "successor" in self.buffer.columns:
+            fields["successor"] = next_inputs
         if "critic_obs" in self.buffer.columns:
             fields["critic_obs"] = steps.obs[:, actors:]
             fields["next_critic_obs"] = steps.next_obs[:, actors:]
@@ -191,6 +199,7 @@ class Experience:
         A step whose next observation is lost is left out: its episode ends one earlier.
         """
         self.scaling.statistics.add(steps.obs, steps.next_obs, steps.reward.tolist(), step)
+        self.first_steps.add(steps)
         if np.count_nonzero(steps.is_lost):
             self.end(steps.envs[steps.is_lost])
             steps = steps.only(np.flatnonzero(~steps.is_lost))
@@ -213,6 +222,7 @@ class Experience:
         """Without a termination, so the last steps bootstrap."""
         self.history.end(envs)
         self.windows.end(envs)
+        self.first_steps.end(envs)
 
     def note_logged(self, log: Steps) -> None:
         scaling, largest = self.scaling, max(magnitude(log.obs), magnitude(log.next_obs))
@@ -242,14 +252,15 @@ class Experience:
         self.buffer.mark_logged(before)
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
-        arrays = self.scaling.arrays() | _pieces(self.buffer.on_host())
+        arrays = self.scaling.arrays() | self.first_steps.arrays() | _pieces(self.buffer.on_host())
         arrays |= within("windows", self.windows.capture())
         arrays |= within("observed", self.history.capture())
         returns = {"returns": astuple(self.returns)} if self.returns else {}
         return {"added": self.buffer.added, "logs": list(self.buffer.logs), **returns}, arrays
 
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self.scaling.restore(checkpoint.groups("statistics", "scaling"))
+        self.scaling.restore(arrays := checkpoint.groups("statistics", "scaling"))
+        self.first_steps.restore(arrays)
         self.buffer.restore(state["added"], lambda rows: checkpoint.fill(_pieces(rows)))
         self.buffer.logs = state.get("logs", [])
         self.returns = self.returns and ReturnStatistics(*state["returns"])

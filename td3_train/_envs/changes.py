@@ -132,6 +132,8 @@ def _other_bounds(what: str, old: Any, new: Any, names: Sequence[str] | None) ->
 def _changes(run: Interface, now: Interface, config: Config, env: AnyEnv) -> Iterator[str]:
     ours, theirs = run.exported, now.exported
     yield from _other_descriptions(ours, theirs, may_rename=False)
+    if run.spec and now.spec and run.spec.text != now.spec.text:
+        yield "its policy_spec is another (to correct only the export, give that a --spec)"
     if set(run.wrappers) - set(now.wrappers) or (
         run.wrappers != now.wrappers and not _is_early(run)
     ):
@@ -178,6 +180,11 @@ def expect_unchanged(run: Interface, config: Config, envs: Sequence[AnyEnv]) -> 
             "was: undo the change to go on with it, or start a new one"
         )
     _point_out_additions(run.exported, now.exported)
+    if now.spec and not run.spec:
+        warnings.warn(
+            "the env now declares a policy_spec, which the run lacks. Export with --spec",
+            stacklevel=2,
+        )
     return members
 
 

@@ -12,6 +12,7 @@ import gymnasium
 from td3_serve._errors import UsageError
 from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions
+from td3_train._envs.declared import DeclaredSpec, spec_text
 from td3_train._envs.folding import Chain, folded
 from td3_train._envs.forms import AnyEnv, attribute, is_vector, single_spaces
 from td3_train._envs.interface import EnvFacts, Interface
@@ -91,11 +92,13 @@ def _facts_beneath(env: AnyEnv, observed: Chain | None, acted: Chain | None) -> 
     observation_space, action_space = single_spaces(env)
     size = Observations.of(observed.space if observed else observation_space).size
     actions = Actions.of(acted.space if acted else action_space)
+    spec = _declared(env, "policy_spec")
     return EnvFacts(
         _names(speaker(observed), "observation_names", size),
         _action_names(speaker(acted), actions),
         _period(env),
         action_kinds(speaker(acted), actions),
+        None if spec is None else DeclaredSpec(spec_text(spec, "the env's policy_spec")),
     )
 
 
@@ -113,7 +116,7 @@ def with_env(
 def described(interface: Interface, facts: EnvFacts, config: Config) -> Interface:
     """The settings overrule the env."""
     facts = replace(facts, observation_names=None) if config.observation_names else facts
-    return interface.described_by(facts).described_by(config)
+    return replace(interface.described_by(facts).described_by(config), spec=facts.spec)
 
 
 def interface_of(members: Sequence[Unwrapping], config: Config) -> Interface:

@@ -14,6 +14,7 @@ from td3_train._arrays import Rows, device_of
 from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions
 from td3_train._envs.affine import ROUNDING, Affine
+from td3_train._envs.declared import DeclaredSpec
 from td3_train._envs.spaces import Observations, Reader, bounds_of
 
 # Keys of a Dict: the first is what the robot has, where the second is there too.
@@ -28,6 +29,7 @@ class EnvFacts:
     action_names: Sequence[str] | None = None
     period: float | None = None
     action_kinds: Sequence[str] | None = None
+    spec: DeclaredSpec | None = None
 
 
 def stored_bounds(space: spaces.Space[Any]) -> tuple[tuple[float | None, ...], ...]:
@@ -96,6 +98,7 @@ class Interface:
     action_map: Affine | None = None
     # The names of those wrappers.
     affine_wrappers: tuple[str, ...] = ()
+    spec: DeclaredSpec | None = None
 
     @classmethod
     def of(

@@ -170,6 +170,11 @@ class PolicySubject:
 
     def open(self, env: AnyEnv) -> EnvBatch:
         contract, found = self._policy.contract, self.unwrap(env)
+        if self.wrappers is not None and "units" in contract.source:
+            raise UsageError(
+                "this policy was exported with a spec, so its readings and actions are a robot's, "
+                "and not the env's. Evaluate its run, or rehearse it with `td3 sim`"
+            )
         observation_space, action_space = single_spaces(found.env)
         whole, actions = Observations.of(observation_space), Actions.of(action_space)
         wanted, terms = whole, contract.observation_terms

@@ -110,25 +110,29 @@ def _source(actor: TrainedActor, checkpoint: str | None) -> dict[str, str]:
     return source
 
 
-def actor_policy(
-    actor: TrainedActor, checkpoint: str | None = None, keep: Collection[str] = ()
-) -> onnx.ModelProto:
-    """The check actions come from training's own code in float64, not from the graph."""
-    interface, statistics = actor.interface, actor.scaling.statistics
-    if "NormalizeObservation" in interface.wrappers:
+def typical_observations(actor: TrainedActor) -> Floats:
+    observations, mapping = actor.typical_observations, actor.interface.actor_map
+    return mapping.inverse(observations).astype(np.float32) if mapping else observations
+
+
+def actor_graph(actor: TrainedActor) -> onnx.ModelProto:
+    if "NormalizeObservation" in (wrappers := actor.interface.wrappers):
         raise UsageError(
             "this actor learnt from the env's NormalizeObservation, whose statistics the run "
-            "lacks: "
-            f"td3 could not take it over among {listing(interface.wrappers)}. Train without that "
+            f"lacks: td3 could not take it over among {listing(wrappers)}. Train without that "
             "wrapper, and set normalize_observations"
         )
-    observations = actor.typical_observations
-    seen = interface.actor_observations
-    observed = tuple(actor.usual_range[:, : seen.size])
-    extremes = statistics.low[: seen.size], statistics.high[: seen.size]
+    centre = np.median(typical_observations(actor), axis=0).astype(np.float64)
+    return _graph(actor.actor, actor.interface, centre)
+
+
+def actor_draft(actor: TrainedActor, checkpoint: str | None) -> ContractDraft:
+    interface, statistics = actor.interface, actor.scaling.statistics
+    size, exported = interface.actor_observations.size, interface.exported
+    observed = tuple(actor.usual_range[:, :size])
+    extremes = statistics.low[:size], statistics.high[:size]
     ranges = observed_ranges(interface, observed, extremes) if statistics.count[0] else [None] * 3
-    exported, mapping = interface.exported, interface.actor_map
-    draft = ContractDraft(
+    return ContractDraft(
         observation_names=exported.actor_observations.names,
         observation_terms=exported.actor_observations.terms,
         observation_range=ranges[0],
@@ -141,15 +145,21 @@ def actor_policy(
         source=_source(actor, checkpoint),
         safety=Safety(action_kinds=exported.actions.kinds),
     )
-    if mapping:
-        observations = mapping.inverse(observations).astype(np.float32)
+
+
+def actor_policy(
+    actor: TrainedActor, checkpoint: str | None = None, keep: Collection[str] = ()
+) -> onnx.ModelProto:
+    """The check actions come from training's own code in float64, not from the graph."""
+    model, observations = actor_graph(actor), typical_observations(actor)
+    mapping = actor.interface.actor_map
     inputs = mapping(observations) if mapping else observations.astype(np.float64)
     actions = ActorController(actor.actor, 1, "float64").episode(inputs)
     return seal(
-        _graph(actor.actor, interface, np.median(observations, axis=0).astype(np.float64)),
-        draft,
+        model,
+        actor_draft(actor, checkpoint),
         observations,
-        interface.unwrapped_actions(actions),
+        actor.interface.unwrapped_actions(actions),
         min(max(8, actor.config.history + 2), len(observations)),
         keep,
     )

@@ -25,18 +25,18 @@ from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.decisions import from_actor
 from td3_train._importers.formats import read_source
 from td3_train._importers.given_spec import given_spec
-from td3_train._importers.network import Network, bounded
 from td3_train._importers.normalizer import StoredNormalizer, normalized
 from td3_train._importers.options import Options
 from td3_train._importers.other_networks import encoder_files, other_networks
-from td3_train._importers.processing import processed
 from td3_train._importers.questions import Given, Question
 from td3_train._importers.scaling import graph_to_bounds
 from td3_train._importers.settle import settled
-from td3_train._importers.spec import Spec
 from td3_train._importers.trials import Trials
 from td3_train._reporter import say
 from td3_train._run import folder as run_folder
+from td3_train._spec.network import Network, bounded
+from td3_train._spec.processing import processed
+from td3_train._spec.schema import Spec
 
 __all__ = ["Options", "import_policy"]
 

@@ -158,15 +158,3 @@ def folded(model: onnx.ModelProto) -> Folded:
     inferred = onnx.shape_inference.infer_shapes(result).graph
     pairs = zip(model.graph.output, inferred.output, strict=True)
     return Folded(result, {old.name: new for old, new in pairs})
-
-
-def without_duplicates(model: onnx.ModelProto) -> onnx.ModelProto:
-    """What two copies of a network share is stored and computed once."""
-    import onnx_ir
-    from onnx_ir.passes import common
-
-    merging = onnx_ir.from_proto(model)
-    common.DeduplicateInitializersPass(size_limit=_core.max_file_bytes)(merging)
-    common.CommonSubexpressionEliminationPass()(merging)
-    common.RemoveUnusedNodesPass()(merging)
-    return onnx_ir.to_proto(merging)

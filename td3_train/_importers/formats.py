@@ -8,13 +8,13 @@ from td3_serve._file_kinds import file_kind
 from td3_train._exporters.contract import read_entries
 from td3_train._importers import checkpoints, conversions
 from td3_train._importers.checkpoints.actor import StoredActor
-from td3_train._importers.network import Network
 from td3_train._importers.onnx_file import read_model
 from td3_train._importers.onnx_source import read_graph
 from td3_train._importers.options import Options, Sizes
 from td3_train._importers.ports import at_one_row
 from td3_train._importers.sealed import read_sealed
 from td3_train._importers.torchscript import read_torchscript
+from td3_train._spec.network import Network
 
 
 def _archive(data: bytes, path: Path, options: Options, sizes: Sizes) -> Network | StoredActor:

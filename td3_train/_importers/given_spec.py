@@ -9,8 +9,8 @@ from typing import Any
 from td3_serve._errors import UsageError
 from td3_serve._outputs import Output
 from td3_train._importers.options import Options
-from td3_train._importers.spec import Spec, checked_spec, read_spec
 from td3_train._reporter import say
+from td3_train._spec.schema import Spec, checked_spec, read_spec
 
 
 def _model(path: Path | None) -> Any:

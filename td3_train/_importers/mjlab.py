@@ -9,7 +9,7 @@ import tomli_w
 
 from td3_serve._errors import UsageError
 from td3_serve._outputs import Output
-from td3_train._importers.network import Network
+from td3_train._spec.network import Network
 
 UNAPPLIED = (
     "this gives mjlab's raw network output, and takes processed observations: its action scale and "

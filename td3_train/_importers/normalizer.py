@@ -9,7 +9,7 @@ from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles
 from td3_train._actor.normalizer import Normalizer
 from td3_train._exporters.graph import GraphBuilder
-from td3_train._importers.network import Controller, Network
+from td3_train._spec.network import Controller, Network
 
 
 class _Formula(NamedTuple):

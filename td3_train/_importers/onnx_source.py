@@ -20,11 +20,11 @@ from td3_train._exporters import walk
 from td3_train._exporters.contract import ContractDraft
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._importers import cleanup, noise, quantized
-from td3_train._importers.network import Controller, Network, finish
 from td3_train._importers.options import Options
 from td3_train._importers.ports import Input, Ports, choose_ports, probe_feed, read_inputs
 from td3_train._importers.rows import keeps_rows_apart
 from td3_train._reporter import say
+from td3_train._spec.network import Controller, Network, finish
 
 
 def _episode(runtime: Any, inputs: list[Input], ports: Ports) -> Controller:

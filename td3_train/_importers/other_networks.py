@@ -10,9 +10,9 @@ from td3_serve import _core
 from td3_serve._errors import PolicyError, UsageError
 from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.formats import read_source
-from td3_train._importers.network import Network
 from td3_train._importers.options import Options
-from td3_train._importers.spec import Spec
+from td3_train._spec.network import Network
+from td3_train._spec.schema import Spec
 
 
 def encoder_files(spec: Spec, path: Path | None) -> dict[str, Path]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from td3_train._importers.network import Bounds, Network, open_ended
 from td3_train._importers.options import Options
-from td3_train._importers.spec import Spec, limits
+from td3_train._spec.network import Bounds, Network, open_ended
+from td3_train._spec.schema import Spec, limits
 
 
 class Question(NamedTuple):

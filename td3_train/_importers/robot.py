@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_train._importers.spec import Spec, per_element
-from td3_train._importers.spec_safety import term_kind
 from td3_train._sim.model import find_joint, joints
+from td3_train._spec.safety import term_kind
+from td3_train._spec.schema import Spec, per_element
 
 # In radians or metres. Models of one robot differ a little in their limits.
 _SLACK = 0.1

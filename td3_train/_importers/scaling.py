@@ -7,9 +7,9 @@ import numpy as np
 from td3_serve._errors import PolicyError, UsageError
 from td3_train._exporters.ranges import action_range
 from td3_train._importers.checkpoints.actor import StoredActor
-from td3_train._importers.network import Network, bounded, rescaled, scaled
 from td3_train._importers.questions import Given, Question, Unsettled
-from td3_train._importers.spec import Spec
+from td3_train._spec.network import Network, bounded, rescaled, scaled
+from td3_train._spec.schema import Spec
 
 
 def is_unit(bounds: Any) -> bool:

@@ -11,10 +11,10 @@ from td3_serve._errors import UsageError
 from td3_train._exporters import walk
 from td3_train._exporters.contract import ContractDraft, read_entries
 from td3_train._exporters.graph import is_batched
-from td3_train._importers.network import Network, bounded
 from td3_train._importers.onnx_source import read_graph
 from td3_train._importers.options import Options
 from td3_train._reporter import say
+from td3_train._spec.network import Network, bounded
 
 
 def _ends_in(model: onnx.ModelProto, contract: _core.Contract) -> bool:

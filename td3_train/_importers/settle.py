@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from td3_serve._errors import UsageError
-from td3_train._importers.network import Network
 from td3_train._importers.options import Options
 from td3_train._importers.questions import Question, Unsettled
 from td3_train._importers.trials import Trials
 from td3_train._reporter import say
+from td3_train._spec.network import Network
 
 # The whole policy, for the given flags. Raises Unsettled.
 Build = Callable[[Options], Network]

@@ -11,7 +11,7 @@ from td3_serve import _core
 from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Doubles
 from td3_train._importers.normalizer import FORMULAS, StoredNormalizer
-from td3_train._importers.spec import Statistics
+from td3_train._spec.schema import Statistics
 
 _ARRAYS, _CONSTANTS = ("mean", "var", "std"), ("epsilon", "clip")
 

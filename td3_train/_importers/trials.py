@@ -18,8 +18,8 @@ from td3_train._envs.spaces import Observations, Reader
 from td3_train._envs.wrappers import Unwrapping, as_given
 from td3_train._errors import TrainingError
 from td3_train._evaluate.episodes import Episodes, RowByRow
-from td3_train._importers.network import Bounds, Controller, Network, open_ended
 from td3_train._reporter import say
+from td3_train._spec.network import Bounds, Controller, Network, open_ended
 
 Choice = TypeVar("Choice")
 

@@ -55,7 +55,7 @@ class CompiledExecutor(Executor):
             is_ours and (both := self._updates.get(learner.members) or self._prepare(batch, noise))
         ):
             return super()._descend(batch, noise, actors_turn)
-        for own, given in zip(self._batch, (*batch, noise), strict=True):
+        for own, given in zip(self._batch, (*batch.given(), noise), strict=True):
             own[...] = given
         both[actors_turn](self._inputs)
 
@@ -63,7 +63,7 @@ class CompiledExecutor(Executor):
     def _prepare(self, batch: Batch, noise: Rows) -> list[Compiled]:
         if len(self._updates) == _MOST_CHOICES:
             return []
-        self._batch = self._batch or [np.array(each, order="C") for each in (*batch, noise)]
+        self._batch = self._batch or [np.array(each, order="C") for each in (*batch.given(), noise)]
         self._inputs = [
             *(each.detach() for each in self._live),
             *map(torch.from_numpy, self._batch),

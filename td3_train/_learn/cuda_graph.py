@@ -22,9 +22,9 @@ class CudaGraphExecutor(Executor):
 
     def __init__(self, learner: Learner, experience: Experience) -> None:
         super().__init__(learner, experience)
-        rows, actions = learner.config.batch_size, experience.buffer.columns["action"]
+        rows = learner.config.batch_size
         self._places = torch.zeros(rows, dtype=torch.int64, device=learner.device)
-        self._noise = self._device.zeros(rows, actions.stop - actions.start)
+        self._noise = self._device.zeros(rows, self.noise_width)
         self._sent: Normalizer | None = None
         self._normalizer: Normalizer | None = None
         self._capture = gpu.GraphCapture(learner.device)
@@ -38,7 +38,7 @@ class CudaGraphExecutor(Executor):
         gpu.upload_into(
             self._places, buffer.draw(random, len(self._places), self.learner.config.recency)
         )
-        gpu.upload_into(self._noise, random.standard_normal(self._noise.shape, np.float32))
+        gpu.upload_into(self._noise, self.draw_noise(random, len(self._noise)))
         self.learner.advance(self._run)
 
     def _refresh(self, new: Normalizer | None) -> None:
@@ -63,5 +63,5 @@ class CudaGraphExecutor(Executor):
             work()
 
     def _work(self, actors_turn: bool) -> None:
-        batch = self.batch(self.experience.buffer.take(self._places), self._normalizer)
-        self.learner.descend(batch, self._noise, actors_turn)
+        rows = self.experience.buffer.take(self._places)
+        self.learner.descend(*self.batch(rows, self._normalizer, self._noise), actors_turn)

@@ -22,6 +22,8 @@ from td3_train._learn.values import CategoricalValues, ScalarValues
 
 _FIRST_TEMPERATURE = 0.01
 _RATE_EVERY = 16
+# The weight of smoothness among nearby observations, against that of smoothness in time.
+_ASIDE = 1.0
 
 
 class Batch(NamedTuple):
@@ -34,6 +36,11 @@ class Batch(NamedTuple):
     next_inputs: Rows  # k steps on
     next_critic_inputs: Rows
     discounts: Rows  # (B,), gamma^k, or 0 after a termination
+    # (2B, F), for `action_smoothness`: the actor's inputs one step on, and then a little aside
+    neighbours: Rows | None = None
+
+    def given(self) -> list[Rows]:
+        return [each for each in self if each is not None]
 
 
 @dataclass(frozen=True)
@@ -114,10 +121,10 @@ class Learner:
         judges = self.members[:1] if config.actor_objective == "first" else self.members
         goals = [("actor", judges, torch.amin), ("optimistic_actor", self.members, torch.amax)]
         for owner, members, choose in goals[: 1 + config.optimistic_actor]:
-            sums = getattr(self, owner)(batch.inputs, learns=True)
+            sums, roughness = self._act_on(owner, batch, noise.shape[1])
             actions, entropy = self._sampled(sums, noise)
             outputs = self.critics(torch.cat([batch.critic_inputs, actions], dim=1), members)
-            loss = -choose(self.values.mean(outputs), 0).mean()
+            loss = roughness - choose(self.values.mean(outputs), 0).mean()
             if config.saturation_penalty:
                 loss = loss + config.saturation_penalty * sums[:, : noise.shape[1]].square().mean()
             if entropy is not None:
@@ -126,6 +133,15 @@ class Learner:
             if entropy is not None and owner == "actor":
                 excess = entropy.detach().mean() - self._entropy
                 self._minimize("temperature", self.log_temperature.exp() * excess)
+
+    def _act_on(self, owner: str, batch: Batch, size: int) -> tuple[Tensor, Tensor | float]:
+        """An actor's sums, and CAPS's penalty: how far its action is from its neighbours'."""
+        if batch.neighbours is None:
+            return getattr(self, owner)(batch.inputs, learns=True), 0.0
+        sums = getattr(self, owner)(torch.cat([batch.inputs, batch.neighbours]), learns=True)
+        actions = sums[:, :size].tanh().view(3, -1, size)
+        later, aside = ((actions[1:] - actions[0]).square().mean(2) + 1e-6).sqrt().mean(1)
+        return sums[: len(batch.inputs)], self.config.action_smoothness * (later + _ASIDE * aside)
 
     def target_actions(self, next_inputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:
         """With what their entropy is worth."""

@@ -27,6 +27,7 @@ _OUTSIDE = frozenset(
         *("safe_action", "period", "eval_every", "eval_episodes", "eval_max_steps", "best_by"),
         *("log_every", "checkpoint_every", "replay_episode", "max_episode_steps"),
         *("normalize_rewards", "recency", "warmup_hold", "lr_decay_updates", "actor_deviation"),
+        "action_delay",
     }
 )
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu")

@@ -112,6 +112,10 @@ class Setup:
         members = [unwrap(env) for env in self._open(config.env, config, given)]
         found = members[0]
         interface = interface_of(members, config)
+        if interface.spec:  # only then is ONNX needed
+            from td3_train._spec.of_run import with_located_terms
+
+            interface = with_located_terms(interface)
         _point_out_wrappers(interface.exported.wrappers)
         envs = batch_of(members, interface.reader)
         config = _fitted(config, given, found, envs.count)
@@ -212,8 +216,7 @@ class Setup:
         if given.get("num_envs") is not None and config.num_envs not in (1, count):
             raise UsageError(
                 f"num_envs is {config.num_envs}, but the env is made already, with {count}. To "
-                "have "
-                "td3 make them, give the name of a single env, or a function that returns one"
+                "have td3 make them, give the name of a single env, or a function that returns one"
             )
         return envs
 
@@ -244,7 +247,9 @@ class Setup:
         elif self.address:
             raise UsageError("--address is where the workers run. Give their number in --workers")
         else:
-            collector = Collector(envs, state.act, config.seed, config.replay_episode)
+            collector = Collector(
+                envs, state.act, config, state.interface, config.seed, config.replay_episode
+            )
             loop = Loop(state, collector, judges, best, *around)
         state.reviewer.say = state.executor.say = self.reporter.say
         state.reviewer.otherwise = [_UNSCALED] * (config.normalize_observations is None)

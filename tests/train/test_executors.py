@@ -62,7 +62,7 @@ def assert_same_update(ours, reference, rows, seed=0):
         assert (tensors(ours)[name] - wanted).norm() <= allowed, name
 
 
-@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"strong"}))
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"strong", "legged"}))
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_each_preset_on_each_instruction_set(preset, instruction_set):
     spaces = Box(-9, 9, (17,)), Box(-1, 1, (6,))

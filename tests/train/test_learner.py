@@ -183,10 +183,10 @@ def test_layer_norm_takes_out_a_layers_scale_and_offset(executor):
 
 def sampled_targets(agent):
     state = state_of(agent)
-    batch = state.executor.batch(state.experience.buffer.take([0] * 4), None)
+    batch, _ = state.executor.batch(state.experience.buffer.take([0] * 4), None, np.zeros((4, 1)))
     targets, values = [], state.learner.values
     values.loss = lambda outputs, target: targets.append(target) or 0 * outputs.sum()
-    state.learner.learn_values(Batch(*map(torch.tensor, batch)), torch.zeros(4, 1))
+    state.learner.learn_values(Batch(*map(torch.tensor, batch.given())), torch.zeros(4, 1))
     del values.loss
     return targets[0].tolist()
 

@@ -14,8 +14,8 @@ from td3_train._envs.spaces import element_names
 from td3_train._exporters.contract import ContractDraft
 from td3_train._exporters.graph import Build
 from td3_train._importers.checkpoints.layers import build_all, input_size, of_kind, width_after
-from td3_train._importers.network import Bounds, Controller, Network, finish
 from td3_train._importers.normalizer import StoredNormalizer, normalized
+from td3_train._spec.network import Bounds, Controller, Network, finish
 
 
 @dataclass(frozen=True)

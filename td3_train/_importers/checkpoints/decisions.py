@@ -13,10 +13,10 @@ from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.layers import Branches, Function, Gap, filled, flat, of_kind
 from td3_train._importers.checkpoints.modules import without_last_gaps
 from td3_train._importers.checkpoints.notation import Word
-from td3_train._importers.network import Network
 from td3_train._importers.options import Options
 from td3_train._importers.questions import Given, Question, Unsettled
 from td3_train._importers.scaling import actor_to_bounds, is_unit
+from td3_train._spec.network import Network
 
 # Others differ too little from one of these for episodes to tell.
 _TRIED = ("relu", "tanh", "elu", "silu")

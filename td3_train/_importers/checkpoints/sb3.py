@@ -26,7 +26,7 @@ from td3_train._importers.checkpoints.notation import kind_named
 from td3_train._importers.checkpoints.pickles import literals, load_checkpoint
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.network import Bounds
+from td3_train._spec.network import Bounds
 
 FORMAT = "Stable-Baselines3"
 _NO_VEC_NORMALIZE = (

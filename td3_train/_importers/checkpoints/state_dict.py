@@ -12,7 +12,7 @@ from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.layers import input_size, of_kind
 from td3_train._importers.checkpoints.modules import ModuleReader
 from td3_train._importers.checkpoints.weights import Weights
-from td3_train._importers.network import Bounds
+from td3_train._spec.network import Bounds
 
 
 def _word(words: str) -> str:

@@ -16,13 +16,13 @@ from td3_serve._backends.torchscript import open_module
 from td3_serve._errors import PolicyError, UsageError
 from td3_serve._observation import Doubles
 from td3_train._exporters.graph import OPSET
-from td3_train._importers.network import Controller, Network
 from td3_train._importers.onnx_source import read_graph
 from td3_train._importers.options import Options, Sizes
 from td3_train._importers.ports import Ports
 from td3_train._importers.torchscript.inputs import Inputs, find_inputs
 from td3_train._importers.torchscript.interpreter import Interpreter
 from td3_train._reporter import say
+from td3_train._spec.network import Controller, Network
 
 
 def _vet_loading(source: bytes) -> None:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from td3_serve._errors import UsageError, did_you_mean
-from td3_train._importers.spec import Name, Number
 from td3_train._importers.vendors.translation import (
     LAST_ACTION,
     TRACKS_A_MOTION,
@@ -26,6 +25,7 @@ from td3_train._importers.vendors.yaml_file import (
     VendorTable,
     read_yaml,
 )
+from td3_train._spec.schema import Name, Number
 
 _PHASE = "RoboMimic_Deploy/phase"
 # The seconds that a motion takes are in the vendor's code, by the policy's name.

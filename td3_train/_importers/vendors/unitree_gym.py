@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from td3_serve._errors import UsageError, listing
-from td3_train._importers.spec import Number, expect_distinct
 from td3_train._importers.vendors.translation import LAST_ACTION, Row, Translation, sensor, uniform
 from td3_train._importers.vendors.unitree_joints import GYM_ORDERS, motor_names, names_in
 from td3_train._importers.vendors.yaml_file import Indices, Numbers, Positive, VendorTable
+from td3_train._spec.schema import Number, expect_distinct
 
 # In seconds. It is in the scripts, for every robot.
 _GAIT = 0.8

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field
 
 from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_train._importers.spec import Length, expect_distinct
 from td3_train._importers.vendors.translation import (
     LAST_ACTION,
     OPEN,
@@ -29,6 +28,7 @@ from td3_train._importers.vendors.yaml_file import (
     Positive,
     VendorTable,
 )
+from td3_train._spec.schema import Length, expect_distinct
 
 _ACTION_KINDS = {"JointPositionAction": "joint_position", "JointVelocityAction": "joint_velocity"}
 # Each term, with the one parameter that it may have.

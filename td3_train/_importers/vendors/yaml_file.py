@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from td3_serve._errors import UsageError
 from td3_serve._libraries import require
 from td3_serve._text import as_text
-from td3_train._importers.spec import Number, Table
+from td3_train._spec.schema import Number, Table
 
 require("yaml")
 import yaml  # noqa: E402

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from td3_serve._observation import Doubles
-from td3_train._importers.network import Controller, Network
-from td3_train._importers.terms.resolved import Layout, ResolvedTerm
+from td3_train._spec.network import Controller, Network
+from td3_train._spec.terms.resolved import Layout, ResolvedTerm
 
 
 def _gravity(quaternion: Doubles, order: str) -> Doubles:

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from td3_serve._observation import Doubles
 from td3_train._exporters.graph import GraphBuilder
-from td3_train._importers.terms.resolved import ResolvedTerm
+from td3_train._spec.terms.resolved import ResolvedTerm
 
 # Counters are kept as multiples of a power of two. Those are exact in float32, so they never drift.
 # They also stay below 1, so that the guard never takes one for memory that runs away.

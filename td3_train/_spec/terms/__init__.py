@@ -2,30 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
 from td3_serve._observation import Doubles
-from td3_train._importers.network import Network
-from td3_train._importers.spec import Spec
-from td3_train._importers.terms.graph import build
-from td3_train._importers.terms.reference import Episode
-from td3_train._importers.terms.resolved import Layout, lay_out
+from td3_train._spec.network import Network
+from td3_train._spec.schema import Spec
+from td3_train._spec.terms.graph import build
+from td3_train._spec.terms.reference import Episode
+from td3_train._spec.terms.resolved import Layout, lay_out
 
 _USUAL_SPREAD = 0.3
 
 
 def _typical(network: Network, layout: Layout) -> tuple[Doubles, Doubles]:
     """Raw values that give the network what is ordinary for it."""
-    slots, columns = layout.policy_slots, []
-    sizes = accumulate((layout.terms[name].size for name, _ in slots), initial=0)
-    starts = dict(zip(slots, sizes, strict=False))
+    columns = []
     for term in layout.of_source(None):
         centre, spread = np.zeros(len(term.names)), np.full(len(term.names), _USUAL_SPREAD)
         if not term.stated.quaternion:
-            if network.typical and (start := starts.get((term.name, 0))) is not None:
-                centre, spread = (each[start : start + term.size] for each in network.typical)
+            if network.typical and (place := layout.columns.get((term.name, 0))):
+                centre, spread = (each[place] for each in network.typical)
             scale = np.where(term.scale == 0, 1, term.scale)
             centre, spread = term.offset + centre / scale, spread / np.abs(scale)
         columns.append([centre, spread])
@@ -35,7 +32,13 @@ def _typical(network: Network, layout: Layout) -> tuple[Doubles, Doubles]:
 
 def with_terms(network: Network, spec: Spec, networks: Mapping[str, Network]) -> Network:
     """`networks` has the one behind each term whose source is an output or a network."""
-    layout = lay_out(network, spec, networks)
+    layout = lay_out(
+        spec,
+        network.observation_size,
+        network.action_size,
+        network.draft.observation_terms,
+        networks,
+    )
     given = layout.of_source(None)
     low, high = np.concatenate([term.range for term in given], axis=1).astype(np.float32)
     draft = replace(

@@ -9,10 +9,10 @@ import numpy as np
 from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Doubles
 from td3_train._exporters.graph import GraphBuilder, is_batched
-from td3_train._importers.network import Controller, Network, bounded, finish, scaled
-from td3_train._importers.spec import Action, Hold, Spec, expect_distinct, limits, per_element
-from td3_train._importers.spec_safety import with_safety
-from td3_train._importers.terms import with_terms
+from td3_train._spec.network import Controller, Network, bounded, finish, scaled
+from td3_train._spec.safety import with_safety
+from td3_train._spec.schema import Action, Hold, Spec, expect_distinct, limits, per_element
+from td3_train._spec.terms import with_terms
 
 # As the guard's limit for a leg, in radians.
 _TWO_TURNS = 12.5

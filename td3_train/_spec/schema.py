@@ -1,4 +1,4 @@
-"""The file of `td3 import --spec`. docs/spec.md describes it."""
+"""The file of `--spec`. docs/spec.md describes it."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ from td3_serve._observation import Doubles
 from td3_train._config.schema import ActionKind
 from td3_train._config.settings import read_toml
 from td3_train._exporters.safety import fits
-from td3_train._importers.network import Bounds
+from td3_train._spec.network import Bounds
 
 Number = Annotated[float, Field(allow_inf_nan=False, ge=-3e38, le=3e38)]
 Numbers = Number | list[Number]

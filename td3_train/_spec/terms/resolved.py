@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
@@ -9,8 +11,8 @@ from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_serve._observation import Doubles
 from td3_train._envs.spaces import element_names
 from td3_train._exporters.safety import is_command
-from td3_train._importers.network import Bounds, Network
-from td3_train._importers.spec import History, Spec, Term, expect_distinct, limits, per_element
+from td3_train._spec.network import Bounds, Network
+from td3_train._spec.schema import History, Spec, Term, expect_distinct, limits, per_element
 
 # A term's name, and its age in steps.
 Slot = tuple[str, int]
@@ -76,6 +78,13 @@ class Layout:
     @property
     def policy_slots(self) -> list[Slot]:
         return [slot for names in self.inputs for slot in self.slots(names)]
+
+    @cached_property
+    def columns(self) -> dict[Slot, slice]:
+        """In the network's input."""
+        slots = self.policy_slots
+        ends = accumulate((self.terms[name].size for name, _ in slots), initial=0)
+        return dict(zip(slots, starmap(slice, pairwise(ends)), strict=True))
 
     def encoder_slots(self, term: ResolvedTerm) -> list[Slot]:
         return self._slots(dict.fromkeys(term.stated.inputs or (), term.stated.input_history))
@@ -154,12 +163,14 @@ def _expect_sum(layout: Layout, slots: list[Slot], size: int, taker: str) -> Non
         )
 
 
-def _inputs(network: Network, spec: Spec) -> list[tuple[str, int, list[str]]]:
+def _inputs(
+    spec: Spec, size: int, ports: Sequence[tuple[str, int]]
+) -> list[tuple[str, int, list[str]]]:
     """For each input: what to call it, its size, and its terms."""
-    taken, ports = [t for t in spec.observation if t.history != 0], network.draft.observation_terms
+    taken = [term for term in spec.observation if term.history != 0]
     named = {term.input for term in taken}
     if named == {None} or (len(named) == 1 and not ports):
-        return [("the network", network.observation_size, [term.name for term in taken])]
+        return [("the network", size, [term.name for term in taken])]
     for term in (term for term in taken if term.input not in dict(ports)):
         has = f"the inputs {listing(dict(ports))}" if ports else "only one input"
         problem = f"is for the input {term.input!r}" if term.input else "names no `input`"
@@ -191,13 +202,20 @@ def _with_first_outputs(layout: Layout) -> Layout:
     return replace(layout, terms=terms)
 
 
-def lay_out(network: Network, spec: Spec, networks: Mapping[str, Network]) -> Layout:
+def lay_out(
+    spec: Spec,
+    observations: int,
+    actions: int,
+    ports: Sequence[tuple[str, int]],
+    networks: Mapping[str, Network],
+) -> Layout:
+    """For a network of these sizes, whose input may have several `ports`."""
     expect_distinct([term.name for term in spec.observation], "the term")
     terms = {
-        term.name: _resolved(term, spec, _size(term, spec, network.action_size, networks))
+        term.name: _resolved(term, spec, _size(term, spec, actions, networks))
         for term in spec.observation
     }
-    inputs = _inputs(network, spec)
+    inputs = _inputs(spec, observations, ports)
     history = spec.history or _NO_HISTORY
     layout = Layout(terms, history, spec.period, [names for *_, names in inputs], networks)
     for taker, size, names in inputs:

@@ -6,12 +6,12 @@ from itertools import accumulate
 import numpy as np
 import onnx
 
+from td3_serve import _core
 from td3_serve._observation import Doubles
 from td3_train._exporters.graph import GraphBuilder, is_batched
-from td3_train._importers import cleanup
-from td3_train._importers.network import Network, finish
-from td3_train._importers.terms import sources
-from td3_train._importers.terms.resolved import Layout, ResolvedTerm, Slot
+from td3_train._spec.network import Network, finish
+from td3_train._spec.terms import sources
+from td3_train._spec.terms.resolved import Layout, ResolvedTerm, Slot
 
 
 def _joined(arrays: Iterable[Doubles]) -> Doubles:
@@ -132,6 +132,18 @@ class _Builder:
         return graph.node("Mul", value, graph.node("Sub", 1, is_still))
 
 
+def _without_duplicates(model: onnx.ModelProto) -> onnx.ModelProto:
+    """What two copies of a network share is stored and computed once."""
+    import onnx_ir
+    from onnx_ir.passes import common
+
+    merging = onnx_ir.from_proto(model)
+    common.DeduplicateInitializersPass(size_limit=_core.max_file_bytes)(merging)
+    common.CommonSubexpressionEliminationPass()(merging)
+    common.RemoveUnusedNodesPass()(merging)
+    return onnx_ir.to_proto(merging)
+
+
 def build(network: Network, layout: Layout) -> onnx.ModelProto:
     builder = _Builder(layout)
     graph, raws = builder.graph, builder.given()
@@ -165,4 +177,4 @@ def build(network: Network, layout: Layout) -> onnx.ModelProto:
         (observations, network.action_size, builder.state_size),
         all(is_batched(each.model) for each in (network, *layout.networks.values())),
     )
-    return cleanup.without_duplicates(model) if outputs else model
+    return _without_duplicates(model) if outputs else model

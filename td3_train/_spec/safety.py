@@ -6,8 +6,8 @@ import numpy as np
 
 from td3_serve._errors import UsageError, did_you_mean
 from td3_train._exporters.safety import Safety, fits, implied_action_kinds, implied_kind
-from td3_train._importers.network import Network
-from td3_train._importers.spec import Action, Spec, Term, limits, per_element
+from td3_train._spec.network import Network
+from td3_train._spec.schema import Action, Spec, Term, limits, per_element
 
 _LARGEST = np.finfo(np.float32).max
 

@@ -1,0 +1,1 @@
+"""Training a quadruped to follow a joystick, beside PPO."""

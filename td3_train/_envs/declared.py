@@ -1,0 +1,33 @@
+"""The spec that an env declares in `policy_spec`, as a run keeps it."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from td3_serve._errors import UsageError
+from td3_train._config.settings import read_toml
+
+
+@dataclass(frozen=True)
+class DeclaredSpec:
+    # The table, as JSON.
+    text: str
+    # For each element that the actor observes: the spec's term, and its scale.
+    terms: tuple[str, ...] = ()
+    scales: tuple[float, ...] = ()
+    # Where each term begins that is the last action. None if older actions are observed too.
+    last_actions: tuple[int, ...] | None = ()
+
+
+def spec_text(given: Any, what: str) -> str:
+    """From a TOML file's path, or its table, which may hold arrays."""
+    table = read_toml(Path(given)) if isinstance(given, str | os.PathLike) else given
+    if not (isinstance(table, Mapping) and table):
+        raise UsageError(f"{what} must be a table with a spec's keys, or a TOML file that has one")
+    try:
+        return json.dumps(dict(table), default=lambda array: array.tolist(), sort_keys=True)
+    except (AttributeError, TypeError):
+        raise UsageError(f"{what} may hold only text, numbers, lists, arrays and dicts") from None

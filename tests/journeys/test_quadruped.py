@@ -1,0 +1,69 @@
+"""examples/quadruped: training, the export, the rehearsal, and the controller in C++."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from programs import TD3, output_of
+from robots import ROBOTS
+
+from td3_serve import Policy, cmake_dir, read_recording
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "quadruped"
+POLICY, MODEL = EXAMPLE / "policy.onnx", EXAMPLE / "robot.xml"
+
+
+@pytest.mark.parametrize("model", [MODEL, ROBOTS / "go1.xml"], ids=lambda path: path.stem)
+def test_one_command_trains_exports_and_rehearses(tmp_path, model):
+    if not model.exists():
+        pytest.skip(f"there is no {model}: set TD3_TEST_POLICIES")
+    command = [sys.executable, EXAMPLE / "walk.py", model, "--steps", "6400", "--out", tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert "agrees with the env in 'gravity', 'gyro', 'joint_vel', 'last_action'" in ended.stderr
+    assert re.search(r"distance .* in 20 s", ended.stdout)
+    assert ended.returncode == ("FELL" in ended.stdout or "LATCHED" in ended.stdout)
+    contract = Policy(tmp_path / "policy.onnx").contract
+    assert (contract.is_legged, contract.observation_size) == (True, 33)
+
+
+def test_the_examples_policy_walks_late_and_pushed():
+    options = ["--command", "0.8,0,0.3", "--delay", "0.02", "--push", "30", "--json"]
+    report = json.loads(output_of(TD3, "sim", POLICY, MODEL, *options))
+    assert (report["followed"], report["faults"]) == (True, 0)
+
+
+@pytest.fixture(scope="module")
+def controller(tmp_path_factory):
+    build = tmp_path_factory.mktemp("quadruped")
+    options = f"-Dtd3_DIR={cmake_dir()}", f"-DPython_EXECUTABLE={sys.executable}"
+    output_of(
+        "cmake", "-S", EXAMPLE, "-B", build, *options, "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
+    )
+    output_of("cmake", "--build", build)
+    return build / "controller"
+
+
+def base_of(output):
+    return np.array(re.search("base at (.*) m", output)[1].split(), float)
+
+
+def test_the_controller_stands_up_walks_and_records(controller, tmp_path):
+    output = output_of(controller, POLICY, MODEL, tmp_path / "walk.td3rec", "3", "0.8", "0", "0")
+    assert output.split()[:4] == ["passive", "stand", "walk", "base"]
+    np.testing.assert_allclose(base_of(output), [2.3, 0, 0.3], rtol=0.2, atol=0.1)
+    assert len(read_recording(tmp_path / "walk.td3rec")["action"]) == pytest.approx(2500, abs=3)
+
+
+def test_the_emergency_stop_leaves_only_damping(controller, tmp_path):
+    command = [controller, POLICY, MODEL, tmp_path / "walk.td3rec", "600", "0.3", "0", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert [process.stdout.readline() for _ in range(3)][-1] == "walk\n"
+        process.send_signal(signal.SIGINT)
+        output = process.stdout.read()
+    assert (process.returncode, output.splitlines()[:2]) == (1, ["latched: tripped", "damping"])
+    assert base_of(output)[2] < 0.2  # it has sunk to the floor
