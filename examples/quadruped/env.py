@@ -39,6 +39,7 @@ def with_servos(path: str, stiffness: float, damping: float) -> Any:
     model.actuator_gainprm[:, 0], model.actuator_biasprm[:, :3] = stiffness, [0, -stiffness, 0]
     model.dof_damping[6:] += damping
     model.opt.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_EULERDAMP)
+    model.opt.iterations, model.opt.ls_iterations = 100, 50  # implicit damping blows up with few
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
     model.opt.timestep = PERIOD / math.ceil(PERIOD / model.opt.timestep - 1e-6)
     return model
@@ -74,8 +75,9 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
 
         self.single_action_space = Box(-1, 1, (robot.nu,))
         first = self.reset(seed=0)[0]
-        spaces = {name: Box(-np.inf, np.inf, rows.shape[1:]) for name, rows in first.items()}
-        self.single_observation_space = Dict(**spaces)
+        self.single_observation_space = Dict(
+            {name: Box(-np.inf, np.inf, rows.shape[1:]) for name, rows in first.items()}
+        )
         # What `observe` and `step` do, for the exported policy to do the same on the robot.
         self.policy_spec = {
             "action": {

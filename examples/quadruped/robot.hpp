@@ -38,6 +38,8 @@ class Robot {
                                " needs a free base, a motor on each joint, and a key `home`");
     model_->opt.timestep = control_period;
     model_->opt.integrator = mjINT_IMPLICITFAST;
+    model_->opt.iterations = 100;  // that integrator blows up with few
+    model_->opt.ls_iterations = 50;
     for (int i = 0; i < model_->nu; ++i) make_servo(i);
     data_.reset(mj_makeData(model_.get()));
     mj_resetDataKeyframe(model_.get(), data_.get(), home);

@@ -28,6 +28,6 @@ run = train(
     out=options.out,
 )
 policy = export(run, options.out / "policy.onnx")
-rehearsal = ["sim", policy, options.model, "--command", "0.8,0,0.3", "--delay", "0.02"]
+rehearsal = ["sim", str(policy), str(options.model), "--command", "0.8,0,0.3", "--delay", "0.02"]
 rehearsal += ["--push", "30", *(["--video", options.video] if options.video else [])]
 sys.exit(subprocess.call([Path(sysconfig.get_path("scripts"), "td3"), *rehearsal]))

@@ -11,6 +11,7 @@ from td3_train._reporter import say
 
 # Steps that must follow a value before it is called an outlier: it may be the first of many.
 _PATIENCE = 64
+_MOST_NAMED = 3
 
 
 class Reviewer:
@@ -45,11 +46,18 @@ class Reviewer:
         return self._scaling.scaled.tobytes(), self._scaling.reward_divisor
 
     def name_outliers(self, until: int) -> None:
-        for step, element, text in findings.outliers(self._scaling, self._names):
+        """A simulator that blows up spoils all observations at once, which is one warning."""
+        scaling = self._scaling
+        new: dict[tuple[int, bool, str], list[str]] = {}
+        for step, element, text in findings.outliers(scaling, self._names):
+            treatment = findings.treatment(scaling, element)
             if step and step > until:
-                self._scaling.review_soon(_PATIENCE)
-            elif (
-                key := (step, element, findings.treatment(self._scaling, element))
-            ) not in self._named:
-                self._named.add(key)
-                warnings.warn(f"{text}. {key[2]}. Look for its cause in the env", stacklevel=2)
+                scaling.review_soon(_PATIENCE)
+            elif (step, element, treatment) not in self._named:
+                self._named.add((step, element, treatment))
+                new.setdefault((step, element < len(self._names), treatment), []).append(text)
+        for (*_, treatment), texts in new.items():
+            if len(texts) > _MOST_NAMED:
+                texts = [f"{texts[0]}, and so were {len(texts) - 1} other observations"]
+            for text in texts:
+                warnings.warn(f"{text}. {treatment}. Look for its cause in the env", stacklevel=2)

@@ -1,9 +1,7 @@
 """From a preset, a TOML file and single settings to one Config."""
 
 import os
-import re
 import tomllib
-import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +11,6 @@ import tomli_w
 from pydantic import ValidationError
 
 from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_serve._text import UNDECODED, as_text
 from td3_train._config import version1
 from td3_train._config.presets import LEARNING_STARTS_IN_BATCHES, PRESETS
 from td3_train._config.schema import (
@@ -26,6 +23,7 @@ from td3_train._config.schema import (
     warmup,
     without_effect,
 )
+from td3_train._config.toml_file import read_toml
 from td3_train._envs.make import absolute_name
 from td3_train._errors import newer_format
 from td3_train._run.checkpoint import read_header
@@ -36,7 +34,6 @@ PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
 
-_MAX_CHARACTERS = 1 << 20
 # Every run writes these, and people do not write them all.
 _MARKS_OF_A_WHOLE_CONFIG = {
     "preset",
@@ -82,33 +79,6 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
                 value = {**merged[name], **value}
             merged[name] = value
     return merged
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """Also as editors save it: with a byte order mark, in UTF-16, or with other line ends."""
-    with path.open("rb") as raw, as_text(raw) as file:
-        text = file.read(_MAX_CHARACTERS + 1)
-    if len(text) > _MAX_CHARACTERS:
-        raise UsageError(f"{path} is larger than the limit of {_MAX_CHARACTERS} characters")
-    try:
-        table = tomllib.loads(text.rstrip("\0\x1a"))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}{_culprit(text, error)}") from None
-    if UNDECODED in repr(table):  # in a comment, such as a degree sign, it does no harm
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8")
-    return table
-
-
-def _culprit(text: str, error: Exception) -> str:
-    """The line that an error is about, and any character in it that only looks like TOML's."""
-    if not (place := re.search(r"at line (\d+)", str(error))):
-        return ""
-    line = text.split("\n")[int(place[1]) - 1].strip(" \t")
-    odd = next((c for c in line.partition("#")[0] if not (c.isascii() or c.isalnum())), "")
-    if odd == UNDECODED:
-        return ". It is not UTF-8 text: save it as UTF-8"
-    hint = f". It has a {unicodedata.name(odd, 'control character').lower()}" if odd else ""
-    return f": {line[:80]}{hint}"
 
 
 def read_settings(path: Path) -> Settings:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from td3_serve._errors import UsageError
-from td3_train._config.settings import read_toml
+from td3_train._config.toml_file import read_toml
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class DeclaredSpec:
     last_actions: tuple[int, ...] | None = ()
 
 
-def spec_text(given: Any, what: str) -> str:
+def spec_as_json(given: Any, what: str) -> str:
     """From a TOML file's path, or its table, which may hold arrays."""
     table = read_toml(Path(given)) if isinstance(given, str | os.PathLike) else given
     if not (isinstance(table, Mapping) and table):

@@ -12,7 +12,7 @@ import gymnasium
 from td3_serve._errors import UsageError
 from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions
-from td3_train._envs.declared import DeclaredSpec, spec_text
+from td3_train._envs.declared import DeclaredSpec, spec_as_json
 from td3_train._envs.folding import Chain, folded
 from td3_train._envs.forms import AnyEnv, attribute, is_vector, single_spaces
 from td3_train._envs.interface import EnvFacts, Interface
@@ -98,7 +98,7 @@ def _facts_beneath(env: AnyEnv, observed: Chain | None, acted: Chain | None) -> 
         _action_names(speaker(acted), actions),
         _period(env),
         action_kinds(speaker(acted), actions),
-        None if spec is None else DeclaredSpec(spec_text(spec, "the env's policy_spec")),
+        None if spec is None else DeclaredSpec(spec_as_json(spec, "the env's policy_spec")),
     )
 
 

@@ -18,7 +18,7 @@ from td3_train._actor.trained import TrainedActor, chosen_actor
 from td3_train._agent.agent import Agent, actor_of, checkpoint_of
 from td3_train._data.findings import outliers
 from td3_train._data.statistics import IGNORED
-from td3_train._envs.declared import spec_text
+from td3_train._envs.declared import spec_as_json
 from td3_train._exporters.actor import actor_policy
 from td3_train._exporters.contract import read_entries, write_entries
 from td3_train._exporters.header import prefix_from, to_header
@@ -94,7 +94,7 @@ def _policy(
     """A spec that is given takes the place of the env's."""
     if spec is not None:
         origin = os.fspath(spec) if isinstance(spec, str | os.PathLike) else "the spec"
-        return policy_with_spec(trained, spec_text(spec, origin), origin, checkpoint, keep)
+        return policy_with_spec(trained, spec_as_json(spec, origin), origin, checkpoint, keep)
     if declared := trained.interface.spec:
         return policy_with_spec(trained, declared.text, "the env's policy_spec", checkpoint, keep)
     return actor_policy(trained, checkpoint, keep)

@@ -155,7 +155,7 @@ def policy_with_spec(
             "with `td3 sim`"
         )
     least = max(8, spec.longest_history + trained.config.history + 1)
-    observations = np.resize(rows, (max(least, min(len(rows), _MOST_STEPS)), rows.shape[1]))
-    observations = observations.astype(np.float32)
+    steps = max(least, min(len(rows), _MOST_STEPS))
+    observations = np.resize(rows.astype(np.float32), (steps, rows.shape[1]))
     actions = np.array(list(map(whole.reference(), observations.astype(np.float64))))
     return seal(whole.model, replace(draft, source=source), observations, actions, least, keep)

@@ -36,9 +36,11 @@ def _linear(inputs: Tensor, weight: Tensor) -> Any:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
 
 
-@torch.library.register_fake("td3::linear")
 def _linears_shape(inputs: Tensor, weight: Tensor) -> Tensor:
     return inputs.new_empty(len(inputs), len(weight))
+
+
+torch.library.register_fake("td3::linear", _linears_shape)
 
 
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:

@@ -48,6 +48,10 @@ def _integrate_damping(model: Any) -> None:
         for owner in ("dof", "tendon", "actuator"):
             getattr(model, f"{owner}_damping")[:] = getattr(model, f"{owner}_dampingpoly")[:] = 0
     option.disableflags &= ~(int(flags.mjDSBL_EULERDAMP) | int(flags.mjDSBL_DAMPER))
+    # That step starts from the contact forces. Models made for GPUs stop the solver long before
+    # those are right, and then blow up.
+    option.iterations = max(option.iterations, (usual := mujoco.MjOption()).iterations)
+    option.ls_iterations = max(option.ls_iterations, usual.ls_iterations)
 
 
 class Motors:

@@ -79,17 +79,14 @@ def _network_inputs(network: Network, layout: Layout, episode: Recorded) -> Doub
 
 def expect_same_inputs(network: Network, layout: Layout, episodes: Sequence[Recorded]) -> None:
     """A reading is taken from its newest frame, so this tests all that the file keeps itself."""
+    history = " and of the history" * any(age for _, age in layout.columns)
     for episode, own in zip(episodes, _with_random_starts(layout, episodes), strict=True):
         made = _network_inputs(network, own, episode)
         for (name, age), columns in layout.columns.items():
-            term, ours, theirs = (
-                layout.terms[name],
-                made[:, columns],
-                episode.observations[:, columns],
-            )
-            if (
-                term.stated.quaternion
-            ):  # its length is lost, which noise in the env may have changed
+            term = layout.terms[name]
+            ours, theirs = made[:, columns], episode.observations[:, columns]
+            # A quaternion loses gravity's length, which noise in the env may have changed.
+            if term.stated.quaternion:
                 continue
             if not term.source:  # a clip may be there to keep a caller within what was trained
                 ends = np.where(term.scale, term.scale, 1) * np.array(term.clip)
@@ -100,6 +97,6 @@ def expect_same_inputs(network: Network, layout: Layout, episodes: Sequence[Reco
                 raise UsageError(
                     f"the file would not act as the actor did: on step {step + 1} of an episode, "
                     f"element {i} of {name!r}{when} was {theirs[step, i]:.4g} in the env, but the "
-                    f"spec makes {ours[step, i]:.4g}. Check the order of the terms, and this "
-                    "one's keys"
+                    f"spec makes {ours[step, i]:.4g}. Check the order of the terms{history}, and "
+                    "this one's keys"
                 )

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_train._config.settings import Settings, known_name, parse_value, read_toml
+from td3_train._config.settings import Settings, known_name, parse_value
+from td3_train._config.toml_file import read_toml
 
 MOST_TRIALS = 10_000
 _KINDS = ("choice", "uniform", "log_uniform", "integer")

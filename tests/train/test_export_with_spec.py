@@ -193,7 +193,7 @@ def test_the_order_of_an_envs_own_history_is_checked(tmp_path, order):
         own = trained(tmp_path, env := gymnasium.wrappers.FrameStackObservation(Leg(), 3))
     spec = SPEC | {"history": {"length": 3, "layout": "by_frame", "order": order, "fill": "first"}}
     if order == "newest_first":
-        with pytest.raises(UsageError, match="before was"):
+        with pytest.raises(UsageError, match="order of the terms and of the history"):
             export(own, tmp_path / "leg.onnx", spec=spec)
     else:
         env.readings = env.unwrapped.readings

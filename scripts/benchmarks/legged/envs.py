@@ -37,9 +37,8 @@ def judged(env: Any, act: Callable[[Any], Any], seed: int) -> dict[str, float]:
         action = act(observation["state"])
         observation, reward, fell, _, info = env.step(action)
         squares = ((action - (action if before is None else before)) ** 2).mean(1)
-        sums += np.array([is_running, info["velocity_error"], reward, squares])[:, is_running].sum(
-            1
-        )
+        measures = np.array([is_running, info["velocity_error"], reward, squares])
+        sums += measures[:, is_running].sum(1)
         falls += int((fell & is_running).sum())
         is_running, before = is_running & ~fell, action
     steps, error, earned, squares = sums.tolist()

@@ -48,19 +48,20 @@ class _Adapter:
 
     def step(self, actions: Any) -> Any:
         observation, reward, fell, timed_out, _ = self._env.step(actions.numpy())
-        rewards, ended = (
-            torch.from_numpy(self._env.dt * reward).float(),
-            torch.from_numpy(fell | timed_out),
-        )
+        rewards = torch.from_numpy(self._env.dt * reward).float()
+        ended = torch.from_numpy(fell | timed_out)
         return _tensors(observation), rewards, ended, {"time_outs": torch.from_numpy(timed_out)}
 
 
+@torch.no_grad()
+def _judged(env: Any, actor: Any) -> dict[str, float]:
+    return judged(env, lambda rows: actor(_tensors({"state": rows})).numpy(), seed=1)
+
+
 def main() -> None:
-    model, (envs, seed), (goal, most) = (
-        sys.argv[1],
-        map(int, sys.argv[2:4]),
-        map(float, sys.argv[4:]),
-    )
+    model = sys.argv[1]
+    envs, seed = map(int, sys.argv[2:4])
+    goal, most = map(float, sys.argv[4:])
     torch.manual_seed(seed)
     runner = OnPolicyRunner(_Adapter(Quadrupeds(model, envs), seed), _SETTINGS)
     judge, rounds = Quadrupeds(model, randomize=False), max(_EVALUATE_EVERY // (envs * _HORIZON), 1)
@@ -70,11 +71,7 @@ def main() -> None:
         start = time.perf_counter()
         runner.learn(rounds)
         seconds += time.perf_counter() - start
-        actor = runner.get_inference_policy()
-        with torch.no_grad():
-            result = judged(
-                judge, lambda rows, actor=actor: actor(_tensors({"state": rows})).numpy(), 1
-            )  # type: ignore[misc]
+        result = _judged(judge, runner.get_inference_policy())
         steps = (len(evaluations) + 1) * rounds * envs * _HORIZON
         evaluations.append({"steps": steps, "seconds": seconds, **result})
         if result["velocity_error"] < goal and result["falls"] < 0.03:

@@ -17,6 +17,7 @@ from td3_serve import Policy
 from td3_train import export, train
 
 STEPS, GOAL, EPISODES, PPO_SECONDS = 1_000_000, 0.2, 512, 600
+TD3 = Path(sys.executable).with_name("td3")
 _SETTINGS: dict[str, dict[str, Any]] = {
     "example": {"config": EXAMPLE / "settings.toml"},
     "rough": {"config": EXAMPLE / "settings.toml", "action_smoothness": 0},
@@ -66,18 +67,8 @@ def _rehearsed(policy: Path, model: Path) -> dict[str, Any]:
     for geom in spec.geoms:
         geom.friction[0] = 0.45
     (changed := policy.with_name("changed.xml")).write_text(spec.to_xml())
-    options = [
-        "--seconds",
-        "60",
-        "--command",
-        "0.8,0,0.3",
-        "--delay",
-        "0.02",
-        "--push",
-        "40",
-        "--json",
-    ]
-    command = [Path(sys.executable).with_name("td3"), "sim", policy, changed, *options]
+    options = ["--seconds=60", "--command=0.8,0,0.3", "--delay=0.02", "--push=40", "--json"]
+    command = [str(TD3), "sim", str(policy), str(changed), *options]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     return {name: report[name] for name in ("fell_at", "faults", "velocity_error", "followed")}
 
@@ -119,11 +110,8 @@ def finish(run: Run, go1: Path, out: Path, peers: str) -> dict[str, Any]:
     if not (saved := folder / "result.json").exists():
         shutil.rmtree(folder, ignore_errors=True)  # a broken run's time would be wrong
         folder.mkdir(parents=True)
-        model, is_ours = (
-            go1 if run.robot == "go1" else EXAMPLE / "robot.xml",
-            run.learner in _SETTINGS,
-        )
-        saved.write_text(
-            json.dumps(_by_td3(run, model, folder) if is_ours else _by_ppo(run, model, peers))
-        )
+        model = go1 if run.robot == "go1" else EXAMPLE / "robot.xml"
+        is_ours = run.learner in _SETTINGS
+        result = _by_td3(run, model, folder) if is_ours else _by_ppo(run, model, peers)
+        saved.write_text(json.dumps(result))
     return dict(json.loads(saved.read_text()))
