@@ -114,7 +114,8 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         qpos, qvel = self.sim.qpos, self.sim.qvel
         self.gravity = in_base_frame(qpos[:, 3:7], np.array([0.0, 0, -1]))
         self.velocity = in_base_frame(qpos[:, 3:7], qvel[:, :3])
-        self.clearance = self.sim.geom_xpos[:, self.feet, 2] - self.foot_height
+        self.feet_at = self.sim.geom_xpos[:, self.feet]
+        self.clearance = self.feet_at[..., 2] - self.foot_height
         phase = 2 * np.pi * PERIOD / STRIDE * self.age[:, None]
         self.clock = np.hstack([np.sin(phase), np.cos(phase)])
         joints = qpos[:, 7:] - self.home[7:], qvel[:, 6:]
@@ -123,15 +124,17 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         privileged = self.velocity, qpos[:, 2:3], self.clearance, self.load
         return {"state": np.hstack(state), "privileged_state": np.hstack(privileged)}
 
-    def reward(self, speed_error: Array, turn_error: Array, change: Array) -> Array:
+    def reward(self, speed_error: Array, turn_error: Array) -> Array:
         wanted = FOOT_LIFT * np.maximum(self.clock[:, :1] * self.diagonal, 0)
+        # Feet that are due on the ground keep still. Otherwise it shuffles, ten times a second.
+        slip = np.linalg.norm(self.foot_velocity, axis=2) * (wanted == 0)
         return np.asarray(
-            1.5 * closeness(speed_error, 0.25)
+            2 * closeness(speed_error, 0.25)
             + 0.75 * closeness(turn_error, 0.4)
-            + 0.75 * closeness(self.clearance - wanted, 0.03).mean(1)
+            + 1.5 * closeness(np.linalg.norm(self.clearance - wanted, axis=1), 0.04)
+            - 0.4 * slip.sum(1)
             + 0.25 * closeness(self.sim.qpos[:, 2] - self.home[2], 0.04)
             - 5 * (self.gravity[:, :2] ** 2).sum(1)
-            - 0.02 * (change**2).sum(1)
         )
 
     def _restart(self, envs: Array) -> None:
@@ -157,7 +160,7 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         return self.observe(), {}
 
     def step(self, actions: Array) -> Any:
-        change, self.action = actions - self.action, actions.astype(float)
+        self.action = actions.astype(float)
         targets = self.home[7:] + ACTION_SCALE * self.action
         self.sim.ctrl = targets[:, self.model.actuator_trnid[:, 0] - 1]
         if self.randomize:  # a push, about every four seconds
@@ -165,11 +168,12 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
             self.sim.qvel[pushed, :2] += self.np_random.uniform(-0.5, 0.5, (len(pushed), 2))
         self.sim.step(nstep=round(PERIOD / self.model.opt.timestep))
         self.age += 1
+        self.foot_velocity = (self.sim.geom_xpos[:, self.feet] - self.feet_at) / PERIOD
 
         observation = self.observe()
         speed_error = np.linalg.norm(self.velocity[:, :2] - self.command[:, :2], axis=1)
         turn_error = abs(self.sim.qvel[:, 5] - self.command[:, 2])
-        reward = self.reward(speed_error, turn_error, change)
+        reward = self.reward(speed_error, turn_error)
         fell = (self.gravity[:, 2] > -0.7) | (self.sim.qpos[:, 2] < self.home[2] / 2)
         timed_out = self.age == EPISODE_STEPS
         info = {"velocity_error": speed_error, "turn_error": turn_error, "final_obs": observation}

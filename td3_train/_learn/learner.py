@@ -23,7 +23,7 @@ from td3_train._learn.values import CategoricalValues, ScalarValues
 _FIRST_TEMPERATURE = 0.01
 _RATE_EVERY = 16
 # The weight of smoothness among nearby observations, against that of smoothness in time.
-_ASIDE = 1.0
+_ASIDE = 0.25
 
 
 class Batch(NamedTuple):
@@ -135,12 +135,16 @@ class Learner:
                 self._minimize("temperature", self.log_temperature.exp() * excess)
 
     def _act_on(self, owner: str, batch: Batch, size: int) -> tuple[Tensor, Tensor | float]:
-        """An actor's sums, and CAPS's penalty: how far its action is from its neighbours'."""
+        """An actor's sums, and CAPS's penalty: how far its action is from its neighbours'.
+
+        The distances are squared. Plain ones pull as hard at a gait as at a twitch, and a robot
+        then learns to stand still.
+        """
         if batch.neighbours is None:
             return getattr(self, owner)(batch.inputs, learns=True), 0.0
         sums = getattr(self, owner)(torch.cat([batch.inputs, batch.neighbours]), learns=True)
         actions = sums[:, :size].tanh().view(3, -1, size)
-        later, aside = ((actions[1:] - actions[0]).square().mean(2) + 1e-6).sqrt().mean(1)
+        later, aside = (actions[1:] - actions[0]).square().mean((1, 2))
         return sums[: len(batch.inputs)], self.config.action_smoothness * (later + _ASIDE * aside)
 
     def target_actions(self, next_inputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:

@@ -1,6 +1,7 @@
 """Real policies on real robots, from their vendors' files, through the commands."""
 
 import functools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,18 @@ def test_a_quadruped_that_sinks_level_has_fallen_before_any_latch(walk, tmp_path
     assert -result.seen[round(result.fell_at / 0.02), 8] > np.cos(0.3)
     assert result.status == 1
     assert result.fell_at < (result.latched_at or np.inf)
+
+
+def test_a_model_that_cuts_its_solver_short_walks_as_one_that_converges(walk, tmp_path):
+    policy = walker("go1", tmp_path, extras={"stiffness": 35, "damping": 0.5}).path
+    text = (ROBOTS / "go1.xml").read_text()
+    thorough, count = re.subn(r' (ls_)?iterations="[15]"', "", text)
+    Path("thorough.xml").write_text(thorough)
+    short, converged = (
+        walk("go1", "1,0,0", "--seconds", 2, policy=policy, model=model)
+        for model in (None, "thorough.xml")
+    )
+    assert (count, short.distance) == (2, pytest.approx(converged.distance, rel=1e-6))
 
 
 def term(spec, *names):

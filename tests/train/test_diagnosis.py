@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from agents import small_agent
+from gymnasium.spaces import Box
 from plants import QUICK, Regulator
 
 from td3_serve import Policy
@@ -109,6 +110,16 @@ def test_the_step_of_an_outlier_counts_the_transitions_of_all_envs(short_run):
     envs = iter([Regulator(), Regulator(glitches={"100": {"reward": 1e7}}), Regulator()])
     with pytest.warns(UserWarning, match="at step 299,"):
         short_run(lambda: next(envs), num_envs=3, steps=330, eval_episodes=0)
+
+
+def test_a_simulator_that_blows_up_is_one_warning():
+    agent, random = small_agent(Box(-np.inf, np.inf, (20,))), np.random.default_rng(0)
+    for step in range(500):
+        obs, following = random.standard_normal((2, 20))
+        agent.observe(obs, [0], -1, following * (1e9 if step == 300 else 1), True, False)
+    with pytest.warns(UserWarning, match="and so were 19 other observations") as warned:
+        agent.update()
+    assert len(warned) == 1
 
 
 def test_an_outlier_in_logged_data_is_named():

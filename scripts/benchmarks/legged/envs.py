@@ -18,13 +18,17 @@ Quadrupeds: Any = _example["Quadrupeds"]
 class WithoutGait(Quadrupeds):  # type: ignore[misc]
     """A reward in legged_gym's manner: Gaussians, penalties, no gait, and all times the period."""
 
-    def reward(self, speed_error: Any, turn_error: Any, change: Any) -> Any:
+    def step(self, actions: Any) -> Any:
+        self.change = actions - self.action
+        return super().step(actions)
+
+    def reward(self, speed_error: Any, turn_error: Any) -> Any:
         tracking = np.exp(-(speed_error**2) / 0.25) + 0.5 * np.exp(-(turn_error**2) / 0.25)
         penalties = (
             2 * self.velocity[:, 2] ** 2
             + 0.05 * (self.sim.qvel[:, 3:5] ** 2).sum(1)
             + 2.5 * (self.gravity[:, :2] ** 2).sum(1)
-            + 0.04 * (change**2).sum(1)
+            + 0.04 * (self.change**2).sum(1)
         )
         return self.dt * np.maximum(tracking - penalties, 0)
 

@@ -16,7 +16,7 @@ from benchmarks.legged.envs import EXAMPLE, Quadrupeds, WithoutGait, judged
 from td3_serve import Policy
 from td3_train import export, train
 
-STEPS, GOAL, EPISODES, PPO_SECONDS = 1_000_000, 0.2, 512, 600
+STEPS, GOAL, EPISODES, PPO_SECONDS = 600_000, 0.2, 512, 480
 TD3 = Path(sys.executable).with_name("td3")
 _SETTINGS: dict[str, dict[str, Any]] = {
     "example": {"config": EXAMPLE / "settings.toml"},
