@@ -22,11 +22,28 @@ class Series(NamedTuple):
     episodes: Sequence[Doubles]
 
 
-def _is_followed(rate: Series, element: int) -> bool:
+def _ends(series: Series, element: int) -> Doubles:
+    """A row for each step: the value before it, and after it."""
+    pairs = [np.column_stack([each[:-1, element], each[1:, element]]) for each in series.episodes]
+    return np.concatenate(pairs)
+
+
+def _is_followed(rate: Series, element: int, least_correlation: float = 0.5) -> bool:
     """Whether it changes slowly enough for its samples to tell what it did."""
-    values = [each[:, element] for each in rate.episodes]
-    jumps, spread = (np.concatenate(each) for each in (list(map(np.diff, values)), values))
-    return len(jumps) > 30 and bool(np.mean(jumps**2) < spread.var())
+    ends = _ends(rate, element)
+    return len(ends) > 30 and np.mean(np.diff(ends) ** 2) < 2 * (1 - least_correlation) * ends.var()
+
+
+def _is_explained(speeds: Series, element: int, changes: Doubles) -> bool:
+    """Whether a quick joint's moves are told by its speeds before and after them alike.
+
+    So it is with a leg under random targets. A servo that arrives within a step fails this.
+    """
+    if not _is_followed(speeds, element, least_correlation=-0.25):
+        return False
+    weights = np.linalg.pinv(ends := _ends(speeds, element)) @ changes
+    is_even = abs(weights[1] - weights[0]) < 0.5 * abs(weights.sum())
+    return bool(is_even and np.var(changes - ends @ weights) < 0.25 * changes.var())
 
 
 def _sums(rates: Sequence[Doubles], period: float) -> Doubles:
@@ -86,11 +103,14 @@ def checked_terms(by_kind: Mapping[str, Series], period: float | None) -> list[s
     if period and positions and speeds:
         places = {name.removeprefix(positions.name): i for i, name in enumerate(positions.elements)}
         causes, effects = _sums(speeds.episodes, period), _changes(positions.episodes)
-        is_numbered = ".0" in places  # then only equal sizes say that they are the same joints
+        # Of numbered joints, only equal sizes say that they are the same.
+        is_paired = ".0" not in places or len(places) == causes.shape[1]
         for i, name in enumerate(speeds.elements):
             place = places.get(name.removeprefix(speeds.name))
-            is_paired = place is not None and (not is_numbered or len(places) == causes.shape[1])
-            if is_paired and _is_followed(speeds, i) and effects[:, place].any():
+            if place is None or not is_paired or not effects[:, place].any():
+                continue
+            changes = np.diff(_ends(positions, place))[:, 0]
+            if _is_followed(speeds, i) or _is_explained(speeds, i, changes):
                 for _, factor in _wrong_factors(causes[:, [i]], effects[:, place]):
                     _refuse(speeds, i, positions, factor)
                 checked += [speeds.name] * (speeds.name not in checked)

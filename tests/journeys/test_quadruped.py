@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from programs import TD3, output_of
 from robots import ROBOTS
 
 from td3_serve import Policy, cmake_dir, read_recording
+from td3_train import export
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "quadruped"
 POLICY, MODEL = EXAMPLE / "policy.onnx", EXAMPLE / "robot.xml"
@@ -29,6 +31,11 @@ def test_one_command_trains_exports_and_rehearses(tmp_path, model):
     assert ended.returncode == ("FELL" in ended.stdout or "LATCHED" in ended.stdout)
     contract = Policy(tmp_path / "policy.onnx").contract
     assert (contract.is_legged, contract.observation_size) == (True, 33)
+
+    spec = runpy.run_path(str(EXAMPLE / "env.py"))["Quadrupeds"](str(model), 1).policy_spec
+    spec["observation"][4]["scale"] = 0.05
+    with pytest.raises(ValueError, match=r"'joint_pos' changed 0\.05\d* times as fast"):
+        export(tmp_path, tmp_path / "wrong.onnx", spec=spec)
 
 
 def test_the_examples_policy_walks_late_and_pushed():
@@ -55,7 +62,9 @@ def base_of(output):
 def test_the_controller_stands_up_walks_and_records(controller, tmp_path):
     output = output_of(controller, POLICY, MODEL, tmp_path / "walk.td3rec", "3", "0.8", "0", "0")
     assert output.split()[:4] == ["passive", "stand", "walk", "base"]
-    np.testing.assert_allclose(base_of(output), [2.3, 0, 0.3], rtol=0.2, atol=0.1)
+    *place, height = base_of(output)
+    assert np.linalg.norm(np.subtract(place, [0.8 * 3, 0])) < 0.2 * 3  # within 0.2 m/s
+    assert height == pytest.approx(0.3, abs=0.05)
     assert len(read_recording(tmp_path / "walk.td3rec")["action"]) == pytest.approx(2500, abs=3)
 
 

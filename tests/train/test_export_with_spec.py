@@ -11,11 +11,13 @@ import tomli_w
 from agents import SMALL
 from gymnasium.spaces import Box, Dict
 from programs import TD3, output_of
+from scipy.linalg import expm
 from scipy.spatial.transform import Rotation
 
 from td3_serve import Policy, Runner
 from td3_serve._errors import UsageError
 from td3_train import Agent, evaluate, export, train
+from td3_train._spec.kinematics import Series, checked_terms
 
 HOME = np.array([0.3, -0.8])
 SPEC = {
@@ -238,3 +240,15 @@ def test_without_a_recorded_episode_nothing_is_exported_unchecked(tmp_path):
 def test_a_safe_action_of_the_run_is_scaled_like_any_other(tmp_path):
     file = export(trained(tmp_path, Leg(), safe_action=[1, 0]), tmp_path / "leg.onnx", spec=SPEC)
     np.testing.assert_allclose(Policy(file).contract.safe_action, HOME + np.array([0.25, 0]))
+
+
+@pytest.mark.parametrize(("stiffness", "damping"), [(5e3, 30), (4e4, 400), (2e4, 20), (1e6, 1e4)])
+def test_the_true_speeds_of_a_quick_servo_are_confirmed_or_left_unjudged(stiffness, damping):
+    step, state, states = expm(0.02 * np.array([[0, 1], [-stiffness, -damping]])), np.zeros(2), []
+    for target in np.random.default_rng(0).uniform(-1, 1, (1000, 1)) * [1, 0]:
+        states.append(state := target + step @ (state - target))
+    series = {
+        kind: Series(kind, [f"{kind}.0"], [np.array(states)[:, [i]]])
+        for i, kind in enumerate(["joint_position", "joint_velocity"])
+    }
+    assert checked_terms(series, 0.02) == ["joint_velocity"] * (stiffness == 5e3)

@@ -16,7 +16,7 @@ from benchmarks.legged.envs import EXAMPLE, Quadrupeds, WithoutGait, judged
 from td3_serve import Policy
 from td3_train import export, train
 
-STEPS, GOAL, EPISODES, PPO_SECONDS = 600_000, 0.2, 512, 480
+STEPS, GOAL, EPISODES, PPO_SECONDS = 600_000, 0.2, 512, 400
 TD3 = Path(sys.executable).with_name("td3")
 _SETTINGS: dict[str, dict[str, Any]] = {
     "example": {"config": EXAMPLE / "settings.toml"},
@@ -34,9 +34,7 @@ class Run(NamedTuple):
 
 STUDIES = {
     "seeds": [Run("example", robot, seed) for seed in range(3) for robot in ("go1", "own")],
-    "smoothness": [
-        Run(each, robot, 0) for each in ("example", "rough") for robot in ("go1", "own")
-    ],
+    "smoothness": [Run(each, "go1", 0) for each in ("example", "rough")],
     "reward": [Run("no-gait", robot, 0) for robot in ("go1", "own")],
     "ppo": [Run(f"ppo-{envs}", "go1", 0) for envs in (256, 4096)],
 }
