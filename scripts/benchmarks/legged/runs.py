@@ -16,12 +16,12 @@ from benchmarks.legged.envs import EXAMPLE, Quadrupeds, WithoutGait, judged
 from td3_serve import Policy
 from td3_train import export, train
 
-STEPS, GOAL, EPISODES, PPO_SECONDS = 600_000, 0.2, 512, 400
+GOAL, EPISODES, PPO_SECONDS = 0.2, 512, 400
 TD3 = Path(sys.executable).with_name("td3")
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "example": {"config": EXAMPLE / "settings.toml"},
-    "rough": {"config": EXAMPLE / "settings.toml", "action_smoothness": 0},
-    "no-gait": {"preset": "legged"},
+    "example": {"config": EXAMPLE / "settings.toml", "steps": 600_000},
+    "rough": {"config": EXAMPLE / "settings.toml", "steps": 600_000, "action_smoothness": 0},
+    "no-gait": {"preset": "legged", "steps": 1_500_000},
 }
 
 
@@ -77,7 +77,6 @@ def _by_td3(run: Run, model: Path, folder: Path) -> dict[str, Any]:
     trained = train(
         make,
         eval_env=partial(make, randomize=False),
-        steps=STEPS,
         seed=run.seed,
         device="cpu",
         out=folder,
