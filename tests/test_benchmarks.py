@@ -73,7 +73,7 @@ def test_returns_are_compared_at_equal_steps():
 
 def test_a_peer_is_timed_to_the_return_with_which_strong_ends(tmp_path):
     curves = {
-        Run("strong", "Hopper-v5", 0): Curve([900, 100], [5, 10]),
+        Run("strong", "Hopper-v5", 0): Curve([10, 900, 200], [5, 10, 15]),
         Run("strong", "Hopper-v5", 1): Curve([0, 300], [10, 20]),
         Run("SBX's A", "Hopper-v5", 0): Curve([199, 200, 500], [30, 60, 90]),
         Run("SBX's B", "Hopper-v5", 0): Curve([150, 50], [300, 600]),
@@ -81,9 +81,9 @@ def test_a_peer_is_timed_to_the_return_with_which_strong_ends(tmp_path):
     for run, curve in curves.items():
         add(tmp_path / "record.csv", run, curve, tmp_path / "lock")
     assert report.race_table(read(tmp_path / "record.csv")).splitlines()[2:] == [
-        "| Hopper-v5 | `strong` | 100,000 | 15 | 200 |",
-        "|  | SBX's A | 20,000 | 60 | 200 |",
-        "|  | SBX's B | 20,000 | 600 | 150 |",
+        "| Hopper-v5 | `strong` | 20,000 | 10 | 900 |",
+        "| Hopper-v5 | SBX's B | 20,000 | 600 | 150 |",
+        "| Hopper-v5 | SBX's A | 20,000 | 60 | 200 |",
     ]
 
 

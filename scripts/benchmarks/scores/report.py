@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks._shared import save_chart
-from benchmarks.scores.curves import EVAL_EVERY, Curve, Curves
+from benchmarks.scores.curves import EVAL_EVERY, Curve, Curves, Run
 from benchmarks.scores.published import PUBLISHED, task_of
 from benchmarks.scores.runs import EARLY, PEER
 
@@ -45,29 +45,19 @@ def returns_table(curves: Curves, steps: int) -> str:
 
 
 def race_table(curves: Curves) -> str:
-    """In the envs that a peer has run: the time to the mean return with which `strong` ends."""
-    grouped, rows = _grouped(curves), []
-    for env in dict.fromkeys(env for env, learner in grouped if learner.startswith(PEER)):
-        if not (timed := [curve for curve in grouped.get((env, "strong"), ()) if curve.seconds]):
+    """Where a peer has run: each learner's first evaluation as good as `strong`'s last."""
+    rows = []
+    for env, seed in sorted({(run.env, run.seed) for run in curves if PEER in run.learner}):
+        if not (ours := curves.get(Run("strong", env, seed))) or not ours.seconds:
             continue
-        goal, seconds = np.mean([[curve.returns[-1], curve.seconds[-1]] for curve in timed], 0)
-        rows.append([env, "`strong`", f"{EARLY:,}", f"{seconds:.0f}", f"{goal:.0f}"])
-        for (other, learner), (curve, *_) in grouped.items():
-            if other == env and learner.startswith(PEER):
-                end = next(
-                    (i for i, r in enumerate(curve.returns, 1) if r >= goal), len(curve.returns)
-                )
-                best = max(curve.returns[:end])
-                rows.append(
-                    [
-                        "",
-                        learner,
-                        f"{end * EVAL_EVERY:,}",
-                        f"{curve.seconds[end - 1]:.0f}",
-                        f"{best:.0f}",
-                    ]
-                )
-    return _table(["Env", "Learner", "Steps", "Seconds", "Return"], rows) if rows else ""
+        for run, curve in sorted(curves.items(), reverse=True):
+            if curve is ours or (PEER in run.learner and (run.env, run.seed) == (env, seed)):
+                reached = (i for i, each in enumerate(curve.returns, 1) if each >= ours.returns[-1])
+                end = next(reached, len(curve.returns))
+                figures = end * EVAL_EVERY, curve.seconds[end - 1], max(curve.returns[:end])
+                name = "`strong`" if curve is ours else run.learner
+                rows.append([env, name, *(f"{each:,.0f}" for each in figures)])
+    return _table(["Env", "Learner", "Steps", "Seconds", "Best return"], rows) if rows else ""
 
 
 def tables(curves: Curves) -> list[str]:

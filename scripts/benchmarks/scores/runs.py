@@ -16,8 +16,8 @@ RUNNERS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 SEEDS = (0, 1, 2)
 # Where presets are compared with each other.
 EARLY = 100_000
-# A peer gets the time of two runs of `strong`, in place of a number of steps.
-PEER, PEER_SECONDS = "SBX's ", 960
+# A peer gets twice the time in which `strong` gets there, in place of a number of steps.
+PEER, PEER_SECONDS = "SBX's ", 600
 
 
 def _runs(learners: Sequence[str], envs: Sequence[str], seeds: Sequence[int] = SEEDS) -> list[Run]:
