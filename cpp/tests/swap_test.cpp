@@ -65,14 +65,15 @@ TEST_CASE("in 10,000 swaps under load, each action comes wholly from one policy"
   const ScratchFile file;
   td3::Recorder recorder(runner, file.path);
   std::atomic<int> swappers{2};
-  const auto swap = [&](const td3::Policy& policy) {
+  // Each alternates: on one core, the same thread is always the last before a step.
+  const auto swap = [&](unsigned first) {
     while (runner.counters().swaps < 10'000) {
-      runner.swap(policy);
+      runner.swap(policies[(first + runner.counters().swaps) % 2]);
       std::this_thread::yield();
     }
     --swappers;
   };
-  std::thread one(swap, policies[0]), other(swap, policies[1]);
+  std::thread one(swap, 0u), other(swap, 1u);
 
   const auto stiffness = runner.extra("stiffness");
   Floats action(3);
