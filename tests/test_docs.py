@@ -40,6 +40,7 @@ NOT_RUN = [
     "ray start",  # it needs several machines; tests/cluster has two nodes on one
     "on_configure",  # it needs ROS
     "robot.is_on()",  # it needs a robot's SDK; tests/journeys/test_walking.py gives it one
+    "/quadruped",  # tests/journeys/test_quadruped.py does as they say
 ]
 EXAMPLES = [
     pytest.param(language, text, id=f"{page.stem}-{number}")
@@ -214,6 +215,9 @@ def use_toml(text):
         assert imported(network(5, 2), spec=text).contract.is_legged
     elif "[action]" in text:
         assert imported(network(13, 2), spec=text).contract.observation_size == 3
+    elif "[observation_noise]" in text:
+        run = train("examples/quadruped/env.py:Quadrupeds", config=file, steps=64, eval_episodes=0)
+        assert run.agent.config.action_delay == (0, 1)
     else:
         run = train("Pendulum-v1", config=file, steps=60, out="run", device=SMALL["device"])
         assert run.agent.config.env_kwargs == {"g": 9.0}

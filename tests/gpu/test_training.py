@@ -50,7 +50,8 @@ def pair(**settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"preset": preset} for preset in PRESETS),
+        *({"preset": preset, "updates_per_step": 1} for preset in PRESETS),
+        {"action_smoothness": 0.3, "observation_noise": 0.1, "n_step": 3},
         {"normalize_observations": True, "history": 2, "previous_action": True, "n_step": 3},
         {"critics": 4, "critic_members": [0, 3], "updates_per_step": 2.5},
         {"preset": "oparl", "optimistic_reset": 5},

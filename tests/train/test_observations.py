@@ -41,7 +41,7 @@ def first_batch(agent, monkeypatch):
     batches = []
     monkeypatch.setattr(state_of(agent).learner, "descend", lambda batch, *_: batches.append(batch))
     agent.update()
-    return [each[0].tolist() for each in batches[0] if each.ndim == 2]
+    return [each[0].tolist() for each in batches[0].given() if each.ndim == 2]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ def test_so_does_one_whose_units_are_only_uneven(tmp_path, plain, units):
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"td3"}))
 def test_every_preset_learns_in_physical_units(tmp_path, preset):
     units = {"scale": [4e-5, 3e3], "offset": [1e-3, 1e5], "reward": 5e3}
-    assert earned(tmp_path, preset, {"policy_delay": 2}, **units) > -1
+    often = {"policy_delay": 2, "updates_per_step": 1, "num_envs": 1}  # for so short a run
+    assert earned(tmp_path, preset, often, **units) > -1
 
 
 def test_the_same_task_fails_without_the_scaling(tmp_path):
