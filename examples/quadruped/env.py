@@ -31,6 +31,8 @@ def with_servos(path: str, stiffness: float, damping: float) -> Any:
     joints = np.arange(1, model.njnt)
     if model.nq != 7 + model.nu or not np.array_equal(np.sort(model.actuator_trnid[:, 0]), joints):
         raise ValueError(f"{path} needs a free base, and one actuator on each other joint")
+    if mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_KEY, "home") < 0:
+        raise ValueError(f"{path} needs a keyframe named home, in which the robot stands")
     is_motor = (model.actuator_biastype == 0) & (model.actuator_ctrllimited != 0)
     model.actuator_forcerange[is_motor] = model.actuator_ctrlrange[is_motor]
     model.actuator_forcerange *= abs(model.actuator_gear[:, :1])
