@@ -138,8 +138,10 @@ class Collector:
         state = checkpoint.state["collector"]
         self._starts, ages = state["starts"], state.get("ages", [])[: self.count]
         self._ages[: len(ages)] = ages
-        if self._delay and "delay" in state:
-            self._delay.restore(state["delay"], checkpoint.group("delay"))
+        if "delay" in state and not (
+            self._delay and self._delay.restore(state["delay"], checkpoint.group("delay"))
+        ):
+            return  # without the actions that were under way, the episodes start again
         for env, number in state["traces"] if self._keeps_traces else ():
             actions, prints = (checkpoint[f"trace.{env}.{n}"] for n in ("actions", "fingerprints"))
             self._traces[env] = Trace(number, list(actions), prints.tolist())

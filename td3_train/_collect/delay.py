@@ -13,10 +13,9 @@ from td3_train._envs.interface import Interface
 from td3_train._run.checkpoint import Arrays
 
 
-def _last_action_columns(interface: Interface) -> Rows:
-    """A matrix from an action to its share of the observation, where the env's spec names one."""
+def _last_action_terms(interface: Interface) -> list[tuple[slice, Rows]]:
+    """Of each that the env's spec names: its columns, and rows of its scale, low and high."""
     size, spec = interface.actions.size, interface.spec or DeclaredSpec("")
-    matrix = np.zeros((size, interface.stored_observations.size), np.float32)
     if spec.last_actions is None:
         raise UsageError(
             "action_delay cannot be used with an env that stacks its past actions. Let the env "
@@ -27,9 +26,8 @@ def _last_action_columns(interface: Interface) -> Rows:
             "action_delay cannot be used with an env that observes its last action through "
             f"{listing(interface.affine_wrappers)}. Leave that out"
         )
-    for start in spec.last_actions:
-        matrix[:, start : start + size] = np.diag(spec.scales[start : start + size])
-    return matrix
+    places = [(slice(term.start, term.start + size), term) for term in spec.last_actions]
+    return [(at, np.array([spec.scales[at], term.low, term.high])) for at, term in places]
 
 
 class DelayLine:
@@ -42,7 +40,7 @@ class DelayLine:
     def __init__(self, config: Config, interface: Interface, envs: int, seed: int) -> None:
         self._least, self._most = config.action_delay
         self._random = np.random.default_rng([seed, self._most])
-        self._into_observation = _last_action_columns(interface)
+        self._terms = _last_action_terms(interface)
         # For each env: its episode's delay, or -1 before that begins; its actions, newest first.
         self._delays = np.full(envs, -1)
         self._queues: Rows = np.zeros((envs, self._most + 1, interface.actions.size))
@@ -69,7 +67,10 @@ class DelayLine:
         which, before = device.put(steps.envs), self.observed(steps.envs, steps.obs)
         ages = device.put(self._delays[steps.envs])
         chosen, given = self._queues[which, 0], self._queues[which, ages]
-        shifts = device.cast(chosen - given, "float32") @ device.put(self._into_observation)
+        shifts = self._shifts[which]
+        for columns, numbers in self._terms:
+            scale, low, high = device.put(numbers)
+            shifts[:, columns] = scale * (chosen.clip(low, high) - given.clip(low, high))
         self._shifts[which] = shifts
         self.end(steps.envs[steps.ended])
         return steps._replace(obs=before, action=chosen, next_obs=steps.next_obs + shifts)
@@ -82,10 +83,11 @@ class DelayLine:
         arrays = {"delays": self._delays, "queues": self._queues, "shifts": self._shifts}
         return dict(self._random.bit_generator.state), {n: HOST.put(a) for n, a in arrays.items()}
 
-    def restore(self, random: dict[str, Any], arrays: Arrays) -> None:
-        """With another delay or number of envs, the episodes draw theirs anew."""
+    def restore(self, random: dict[str, Any], arrays: Arrays) -> bool:
+        """Whether the episodes can go on, which needs the same longest delay and number of envs."""
         self._random.bit_generator.state = random
-        if arrays["queues"].shape == self._queues.shape:
+        if fits := bool(arrays["queues"].shape == self._queues.shape):
             self._delays, self._queues, self._shifts = (
                 arrays[name] for name in ("delays", "queues", "shifts")
             )
+        return fits

@@ -50,9 +50,13 @@ def _dotted(table: Mapping[Any, Any]) -> dict[str, Any]:
 def _as_range(value: Any) -> Any:
     """One number stands for a range of only that."""
     ends = _as_list(value)
-    if isinstance(ends, list | tuple) and any(isinstance(e, float) and e % 1 for e in ends):
+    if not isinstance(ends, list | tuple):
+        return ends
+    if any(isinstance(end, float) and end % 1 for end in ends):
         raise ValueError("it counts whole steps of the env, so 20 ms at 50 Hz is 1")
-    return [*ends] * 2 if isinstance(ends, list | tuple) and len(ends) == 1 else ends
+    if len(ends) not in (1, 2):
+        raise ValueError("it is one number of steps, or the least and the most")
+    return [ends[0], ends[-1]]
 
 
 def _off_as_zero(value: Any) -> Any:

@@ -10,9 +10,9 @@ from td3_train._arrays import HOST, Indices, Rows, device_of
 from td3_train._envs.batch import Steps
 
 _ENVS, _MOST_ROWS, _MOST_NUMBERS = 4, 1024, 1 << 16
-# An env is about to begin an episode, is in one whose start is kept, or in another.
-_FRESH, _FOLLOWED, _LOST = range(3)
-_ROWS, _PHASES = "statistics.first_steps", "statistics.first_steps_phases"
+# The age of an episode whose start was not seen.
+_LOST = _MOST_ROWS
+_ROWS, _AGES = "statistics.first_steps", "statistics.first_steps_ages"
 
 
 class Recorded(NamedTuple):
@@ -28,8 +28,10 @@ class FirstSteps:
     def __init__(self, observations: int, actions: int) -> None:
         self._size, width = observations, 2 + observations + actions
         self._left = min(_MOST_ROWS, max(_MOST_NUMBERS // width, 4 * _ENVS))
+        # Only several starts show what an env draws anew for each episode.
+        self._longest = self._left // _ENVS
         self._rows: Floats = np.zeros((0, width), np.float32)
-        self._phases = np.full(_ENVS, _FRESH)
+        self._ages = np.zeros(_ENVS, int)
         # They stay on their device until a checkpoint needs them.
         self._waiting: list[tuple[Indices, Indices, Rows, Rows]] = []
 
@@ -37,31 +39,31 @@ class FirstSteps:
         if self._left <= 0:
             return
         rows = np.flatnonzero(steps.envs < _ENVS)
-        phases = self._phases[envs := steps.envs[rows]]
-        self._phases[envs] = np.where(steps.ended[rows], _FRESH, phases.clip(_FOLLOWED))
-        if np.count_nonzero(is_kept := phases != _LOST):
+        ages = self._ages[envs := steps.envs[rows]]
+        self._ages[envs] = np.where(steps.ended[rows], 0, ages + 1)
+        if np.count_nonzero(is_kept := ages < self._longest):
             kept = device_of(steps.obs).put(rows[is_kept])
             parts = steps.obs[kept, : self._size], steps.action[kept]
-            self._waiting.append((envs[is_kept], phases[is_kept] == _FRESH, *parts))
+            self._waiting.append((envs[is_kept], ages[is_kept] == 0, *parts))
             self._left -= len(kept)
 
     def end(self, envs: Indices) -> None:
-        self._phases[envs[envs < _ENVS]] = _FRESH
+        self._ages[envs[envs < _ENVS]] = 0
 
     def lose(self, envs: Indices) -> None:
         """These are in episodes whose start was not seen."""
-        self._phases[envs[envs < _ENVS]] = _LOST
+        self._ages[envs[envs < _ENVS]] = _LOST
 
     def arrays(self) -> dict[str, Rows]:
         new = [np.column_stack(list(map(HOST.put, parts))) for parts in self._waiting]
         self._rows = np.concatenate([self._rows, *new], dtype=np.float32)
         self._waiting.clear()
-        return {_ROWS: self._rows, _PHASES: self._phases.copy()}
+        return {_ROWS: self._rows, _AGES: self._ages.copy()}
 
     def restore(self, arrays: Mapping[str, Rows]) -> None:
         """A checkpoint of format 1 has none, so they begin with its next episodes."""
         self._rows = arrays.get(_ROWS, self._rows)
-        self._phases = arrays.get(_PHASES, np.full(_ENVS, _LOST)).copy()
+        self._ages = arrays.get(_AGES, np.full(_ENVS, _LOST)).copy()
         self._left -= len(self._rows)
 
 

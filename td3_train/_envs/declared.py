@@ -5,10 +5,18 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from td3_serve._errors import UsageError
 from td3_train._config.toml_file import read_toml
+
+
+class LastAction(NamedTuple):
+    """A term that is the last action: where it begins, and the actions at which it saturates."""
+
+    start: int
+    low: tuple[float, ...]
+    high: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -18,13 +26,16 @@ class DeclaredSpec:
     # For each element that the actor observes: the spec's term, and its scale.
     terms: tuple[str, ...] = ()
     scales: tuple[float, ...] = ()
-    # Where each term begins that is the last action. None if older actions are observed too.
-    last_actions: tuple[int, ...] | None = ()
+    # None if older actions are observed too.
+    last_actions: tuple[LastAction, ...] | None = ()
 
 
 def spec_as_json(given: Any, what: str) -> str:
     """From a TOML file's path, or its table, which may hold arrays."""
-    table = read_toml(Path(given)) if isinstance(given, str | os.PathLike) else given
+    try:
+        table = read_toml(Path(given)) if isinstance(given, str | os.PathLike) else given
+    except OSError as error:
+        raise UsageError(f"cannot read {what} from {given}: {error.strerror}") from None
     if not (isinstance(table, Mapping) and table):
         raise UsageError(f"{what} must be a table with a spec's keys, or a TOML file that has one")
     try:

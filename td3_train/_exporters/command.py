@@ -94,7 +94,7 @@ def _policy(
     """A spec that is given takes the place of the env's."""
     if spec is not None:
         origin = os.fspath(spec) if isinstance(spec, str | os.PathLike) else "the spec"
-        return policy_with_spec(trained, spec_as_json(spec, origin), origin, checkpoint, keep)
+        return policy_with_spec(trained, spec_as_json(spec, "the spec"), origin, checkpoint, keep)
     if declared := trained.interface.spec:
         return policy_with_spec(trained, declared.text, "the env's policy_spec", checkpoint, keep)
     return actor_policy(trained, checkpoint, keep)

@@ -15,11 +15,11 @@ from td3_train._exporters.actor import actor_draft, actor_graph, typical_observa
 from td3_train._exporters.contract import ContractDraft, seal
 from td3_train._reporter import say
 from td3_train._spec import check
-from td3_train._spec.kinematics import Series, checked_terms
+from td3_train._spec.kinematics import Series, checked_terms, expect_upright_start
 from td3_train._spec.network import Controller, Network
 from td3_train._spec.of_run import fitted
 from td3_train._spec.processing import processed
-from td3_train._spec.schema import Spec, per_element
+from td3_train._spec.schema import Spec, limits, per_element
 from td3_train._spec.terms.resolved import Layout
 
 _MOST_STEPS = 128
@@ -37,9 +37,10 @@ def _network(trained: TrainedActor, draft: ContractDraft) -> Network:
     return Network(actor_graph(trained), reference, draft)
 
 
-def _episodes(trained: TrainedActor) -> list[Recorded]:
-    """In the units of the env beneath its wrappers."""
+def _episodes(trained: TrainedActor, spec: Spec) -> list[Recorded]:
+    """In the units of the env beneath its wrappers, and with the actions as the file keeps them."""
     interface, mapping = trained.interface, trained.interface.actor_map
+    clip = limits(spec.action.raw_clip, interface.exported.actions.size, "the action's raw_clip")
     episodes = recorded_episodes(trained.arrays, interface.actor_observations.size)
     if not episodes:
         raise UsageError(
@@ -47,7 +48,10 @@ def _episodes(trained: TrainedActor) -> list[Recorded]:
             "--resume, and export with --checkpoint latest"
         )
     return [
-        Recorded(mapping.inverse(obs) if mapping else obs, interface.unwrapped_actions(actions))
+        Recorded(
+            mapping.inverse(obs) if mapping else obs,
+            interface.unwrapped_actions(actions).clip(*clip),
+        )
         for obs, actions in episodes
     ]
 
@@ -113,11 +117,14 @@ def _with_checked_terms(
 ) -> tuple[ContractDraft, Doubles]:
     """The draft with training's ranges, and the readings of one episode."""
     draft, own = whole.draft, plain.draft
-    check.expect_same_inputs(plain, layout, episodes)
     kinds = draft.completed_safety(whole.action_size).term_kinds
+    commands = [name for name, kind in kinds.items() if kind == "velocity_command"]
+    check.expect_same_inputs(plain, layout, episodes, commands)
     taken = [name for name in kinds if (name, 0) in layout.columns]
     by_kind = {kinds[name]: _series(layout, name, episodes) for name in reversed(taken)}
     checked = checked_terms(by_kind, draft.period)
+    if gravity := by_kind.get("gravity"):
+        expect_upright_start(gravity, layout.terms[gravity.name].stated.max_tilt)
     checked += [term.name for term in layout.terms.values() if term.source]
     if checked:
         steps = sum(len(each.actions) for each in episodes)
@@ -142,7 +149,7 @@ def policy_with_spec(
         draft = whole.draft
         if layout:
             _expect_undelayed_memory(trained, layout)
-            draft, rows = _with_checked_terms(plain, whole, layout, _episodes(trained))
+            draft, rows = _with_checked_terms(plain, whole, layout, _episodes(trained, spec))
         else:
             rows = typical_observations(trained).astype(np.float64)
     except UsageError as error:

@@ -1,7 +1,7 @@
 """Whether a spec makes the observations that the env made, in episodes that training recorded."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -45,17 +45,24 @@ def readings(layout: Layout, observations: Doubles, is_gravity: Sequence[str] = 
 
 
 def _with_random_starts(layout: Layout, episodes: Sequence[Recorded]) -> list[Layout]:
-    """For each episode. Where an env draws a clock's first phase, the actor knows every one."""
+    """For each episode. Where an env draws a clock's first phase, the actor knows every one.
+
+    Of clocks that one draw moves together, it knows only their one offset from each other.
+    """
     each = [dict(layout.terms) for _ in episodes]
     firsts = np.array([episode.observations[0] for episode in episodes])
-    for term in layout.of_source("gait_phase"):
+    draws: list[Doubles] = []
+    for term in sorted(layout.of_source("gait_phase"), key=lambda term: -(term.stated.period or 0)):
         if (values := values_of(term, layout, firsts)) is None:
             continue
         is_running = np.linalg.norm(values, axis=1) > 0.5
         if not is_running.all() or np.ptp(values, axis=0).max() < _TOLERANCE:
             continue
-        for terms, (sine, cosine) in zip(each, values, strict=True):
-            start = math.atan2(sine, cosine) / math.tau * (term.stated.period or 0)
+        speed, phases = math.tau / (term.stated.period or 1), np.arctan2(*values.T)
+        draws.append(phases / speed - term.stated.start)
+        offsets = [np.exp(1j * (phases - speed * draw)) for draw in draws]
+        first = next(i for i, each in enumerate(offsets) if abs(each - each[0]).max() < _TOLERANCE)
+        for terms, start in zip(each, (term.stated.start + draws[first]).tolist(), strict=True):
             terms[term.name] = replace(term, stated=term.stated.model_copy(update={"start": start}))
     return [replace(layout, terms=terms) for terms in each]
 
@@ -77,8 +84,10 @@ def _network_inputs(network: Network, layout: Layout, episode: Recorded) -> Doub
     return np.array(inputs)
 
 
-def expect_same_inputs(network: Network, layout: Layout, episodes: Sequence[Recorded]) -> None:
-    """A reading is taken from its newest frame, so this tests all that the file keeps itself."""
+def expect_same_inputs(
+    network: Network, layout: Layout, episodes: Sequence[Recorded], commands: Collection[str]
+) -> None:
+    """A reading is taken from its newest frame, so this tests its clip and what the file keeps."""
     history = " and of the history" * any(age for _, age in layout.columns)
     for episode, own in zip(episodes, _with_random_starts(layout, episodes), strict=True):
         made = _network_inputs(network, own, episode)
@@ -88,7 +97,7 @@ def expect_same_inputs(network: Network, layout: Layout, episodes: Sequence[Reco
             # A quaternion loses gravity's length, which noise in the env may have changed.
             if term.stated.quaternion:
                 continue
-            if not term.source:  # a clip may be there to keep a caller within what was trained
+            if name in commands:  # a clip may allow the robot less than it was trained for
                 ends = np.where(term.scale, term.scale, 1) * np.array(term.clip)
                 theirs = theirs.clip(ends.min(0), ends.max(0))
             allowed = _TOLERANCE * abs(term.scale) + 1e-5 * abs(theirs)

@@ -77,6 +77,16 @@ def _refuse(rate: Series, element: int, effect: Series, factor: float) -> None:
     )
 
 
+def expect_upright_start(gravity: Series, max_tilt: float | None) -> None:
+    """Nothing else tells gravity from the vector that points up."""
+    if (max_tilt or 0) <= np.pi / 2 and all(each[0, 2] > 0 for each in gravity.episodes):
+        raise UsageError(
+            f"by this spec, {gravity.name!r} pointed up at the start of every episode, but an "
+            "upright robot gives 0, 0, -1. Check the sign of its scale. If the robot does start on "
+            "its back, give the term a max_tilt of 3.2"
+        )
+
+
 def checked_terms(by_kind: Mapping[str, Series], period: float | None) -> list[str]:
     """Those that could be checked. It raises for one that is wrong."""
     checked = []
@@ -107,9 +117,12 @@ def checked_terms(by_kind: Mapping[str, Series], period: float | None) -> list[s
         is_paired = ".0" not in places or len(places) == causes.shape[1]
         for i, name in enumerate(speeds.elements):
             place = places.get(name.removeprefix(speeds.name))
-            if place is None or not is_paired or not effects[:, place].any():
+            # Beside joints that move, one that stands still is a wheel whose angle is left out.
+            if place is None or not is_paired or (effects.any() and not effects[:, place].any()):
                 continue
             changes = np.diff(_ends(positions, place))[:, 0]
+            if not effects.any() and causes[:, i].any():
+                _refuse(speeds, i, positions, 0)
             if _is_followed(speeds, i) or _is_explained(speeds, i, changes):
                 for _, factor in _wrong_factors(causes[:, [i]], effects[:, place]):
                     _refuse(speeds, i, positions, factor)

@@ -4,12 +4,14 @@ import json
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from td3_serve._errors import UsageError, listing
-from td3_train._envs.declared import DeclaredSpec
+from td3_train._envs.declared import DeclaredSpec, LastAction
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import Observations
-from td3_train._spec.schema import Spec, Term, checked_spec
-from td3_train._spec.terms.resolved import Layout, lay_out
+from td3_train._spec.schema import Spec, Term, checked_spec, limits
+from td3_train._spec.terms.resolved import Layout, ResolvedTerm, lay_out
 
 
 def _with_inputs(terms: list[Term], observations: Observations) -> list[Term]:
@@ -79,16 +81,23 @@ def fitted(text: str, interface: Interface, origin: str) -> tuple[Spec, Layout |
     return spec, layout
 
 
+def _last_action(spec: Spec, term: ResolvedTerm, start: int) -> LastAction:
+    raw = limits(spec.action.raw_clip, term.size, "the action's raw_clip")
+    ends = np.clip(raw, *(term.offset + end for end in term.clip))
+    low, high = np.nan_to_num(ends).tolist()  # a checkpoint's JSON has no infinity
+    return LastAction(start, tuple(low), tuple(high))
+
+
 def with_located_terms(interface: Interface) -> Interface:
     """Refuses a declared spec that does not fit, before anything is trained."""
     if not interface.spec:
         return interface
-    layout = fitted(interface.spec.text, interface, "the env's policy_spec")[1]
+    spec, layout = fitted(interface.spec.text, interface, "the env's policy_spec")
     if not layout:
         return interface
     terms = [layout.terms[name] for name, _ in layout.policy_slots]
     remembered = [
-        (age, columns.start)
+        (age, _last_action(spec, layout.terms[name], columns.start))
         for (name, age), columns in layout.columns.items()
         if layout.terms[name].source == "previous_action"
     ]
@@ -96,6 +105,6 @@ def with_located_terms(interface: Interface) -> Interface:
         interface.spec.text,
         tuple(term.name for term in terms for _ in range(term.size)),
         tuple(scale for term in terms for scale in term.scale.tolist()),
-        None if any(age for age, _ in remembered) else tuple(start for _, start in remembered),
+        None if any(age for age, _ in remembered) else tuple(term for _, term in remembered),
     )
     return replace(interface, spec=located)

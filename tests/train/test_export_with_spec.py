@@ -168,6 +168,8 @@ MISTAKES = {
     "a clock's period": (lambda t: t[6].update(period=0.71), "element 0 of 'clock' was"),
     "a clock's start": (lambda t: t[6].update(start=0.02), "on step 1 of an episode"),
     "the last action's scale": (lambda t: t[5].update(scale=0.25), "step 2 .* of 'last_action'"),
+    "gravity's sign": (lambda t: t[1].update(scale=-1), "pointed up at the start"),
+    "a reading's clip": (lambda t: t[3].update(clip=[-0.01, 0.01]), "of 'joint_pos' was"),
     "a missing term": (lambda t: t.pop(2), "add up to 14, but the network takes 17"),
 }
 
@@ -187,6 +189,72 @@ def test_a_clock_may_start_anywhere_if_the_env_draws_its_phase(tmp_path):
     spec["observation"][6]["period"] = 0.6
     with pytest.raises(UsageError, match="of 'clock' was"):
         export(own, tmp_path / "leg.onnx", spec=spec)
+
+
+def test_a_robot_may_start_on_its_back_or_be_allowed_less_than_it_was_trained_for(run, tmp_path):
+    spec = copy.deepcopy(SPEC)
+    spec["observation"][1] |= {"scale": -1, "max_tilt": 3.2}
+    spec["observation"][2]["clip"] = [-0.1, 0.1]
+    assert export(run, tmp_path / "leg.onnx", spec=spec).exists()
+
+
+def test_positions_that_stand_still_beside_speeds_that_do_not_are_refused():
+    series = {
+        kind: Series(kind, [f"{kind}.0"], [values])
+        for kind, values in [
+            ("joint_position", np.ones((50, 1))),
+            ("joint_velocity", np.random.default_rng(0).normal(size=(50, 1))),
+        ]
+    }
+    with pytest.raises(UsageError, match="'joint_position' changed 0 times as fast"):
+        checked_terms(series, 0.02)
+
+
+@pytest.mark.parametrize("delay", [0, (0, 2)])
+def test_raw_clip_is_checked_against_the_last_action(run, tmp_path, delay):
+    spec = SPEC | {"action": SPEC["action"] | {"raw_clip": [-0.5, 0.5]}}
+    with pytest.raises(UsageError, match="of 'last_action' was"):
+        export(run, tmp_path / "leg.onnx", spec=spec)
+    (env := Leg()).policy_spec = spec
+    env.step = lambda action: Leg.step(env, action.clip(-0.5, 0.5))
+    assert export(trained(tmp_path, env, action_delay=delay), tmp_path / "leg.onnx").exists()
+
+
+def test_a_drawn_phase_is_seen_in_episodes_longer_than_all_the_steps_that_are_kept(tmp_path):
+    env = gymnasium.wrappers.TimeLimit(leg := Leg(draws_phase=True), 1030)
+    leg.step = lambda action: (*Leg.step(leg, action)[:3], False, {})
+    own = trained(tmp_path, env, steps=1100, warmup_steps=1090)
+    assert export(own, tmp_path / "leg.onnx", spec=SPEC).exists()
+
+
+class TwoClocks(Leg):
+    def __init__(self, period, is_apart):
+        self.period, self.is_apart = period, is_apart
+        super().__init__(draws_phase=True)
+
+    def observe(self):
+        if not self.steps:
+            self.lead = self.np_random.random() if self.is_apart else 0.1
+        angle = 2 * np.pi * (self.time + self.lead) / self.period
+        return np.append(super().observe(), [np.sin(angle), np.cos(angle)])
+
+
+@pytest.mark.parametrize(("period", "is_apart"), [(0.7, False), (0.35, False), (0.7, True)])
+def test_clocks_that_are_drawn_together_keep_their_offset(tmp_path, period, is_apart):
+    own = trained(tmp_path, TwoClocks(period, is_apart))
+    other = {"name": "other", "source": "gait_phase", "period": period}
+    spec = SPEC | {"observation": [*SPEC["observation"], other]}
+    if not is_apart:
+        with pytest.raises(UsageError, match=r"on step 1 .* of 'other' was"):
+            export(own, tmp_path / "leg.onnx", spec=spec)
+        other["start"] = 0.1
+    assert export(own, tmp_path / "leg.onnx", spec=spec).exists()
+
+
+def test_a_declared_file_that_is_missing_is_named(tmp_path):
+    (env := Leg()).policy_spec = tmp_path / "leg.toml"
+    with pytest.raises(UsageError, match=r"cannot read the env's policy_spec from .*leg\.toml"):
+        trained(tmp_path / "run", env)
 
 
 @pytest.mark.parametrize("order", ["oldest_first", "newest_first"])

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from agents import SMALL, small_agent, stored
 from gymnasium.spaces import Box, Dict
 
@@ -36,6 +37,18 @@ class Echo(gymnasium.Env):
         return observation, -abs(float(action[0]) - 0.3), False, len(episode) == LENGTH, {}
 
 
+class TensorEcho(gymnasium.vector.VectorWrapper):
+    def __init__(self):
+        super().__init__(gymnasium.vector.SyncVectorEnv([Echo]))
+        self.policy_spec = Echo(declares=True).policy_spec
+
+    def reset(self, **options):
+        return torch.tensor(self.env.reset(**options)[0]), {}
+
+    def step(self, actions):
+        return *map(torch.tensor, self.env.step(actions.numpy())[:4]), {}
+
+
 def run(env, out, **settings):
     settings = SMALL | {"steps": 400, "eval_episodes": 0} | settings
     return train(env, out=out, progress=False, **settings)
@@ -53,8 +66,9 @@ def test_each_episode_draws_a_delay_and_the_buffer_has_the_chosen_actions(tmp_pa
     assert set(delays) == {1, 2, 3}
 
 
-def test_under_a_delay_the_actor_sees_its_newest_action_as_its_file_will(tmp_path):
-    trained = run(Echo(declares=True), tmp_path, action_delay=2)
+@pytest.mark.parametrize("has_tensors", [False, True])
+def test_under_a_delay_the_actor_sees_its_newest_action_as_its_file_will(tmp_path, has_tensors):
+    trained = run(TensorEcho() if has_tensors else Echo(declares=True), tmp_path, action_delay=2)
     obs, action, next_obs = map(np.array, stored(trained.agent, "obs", "action", "next_obs"))
     np.testing.assert_allclose(next_obs[:, 1:], 2 * action, atol=1e-6)
     goes_on = obs[1:, 0] > 0
@@ -84,12 +98,25 @@ def test_a_run_with_all_three_resumes_exactly_in_mid_episode(tmp_path, envs):
     assert parts.act([1, 0], explore=False) == whole.act([1, 0], explore=False)
 
 
+@pytest.mark.parametrize("change", [{"action_delay": 3}, {"action_delay": 0}, {"num_envs": 2}])
+def test_an_episode_whose_delayed_actions_are_lost_at_a_resume_starts_again(tmp_path, change):
+    def make():
+        return Echo(declares=True)
+
+    settings = {"action_delay": 2, "num_envs": 3}
+    run(make, tmp_path, **settings, steps=135)
+    with pytest.warns(UserWarning, match="starts again"):
+        trained = run(make, tmp_path, **settings | change, steps=201, resume=True)
+    assert export(trained, tmp_path / "policy.onnx").exists()
+
+
 @pytest.mark.parametrize(
     ("assignment", "cause"),
     [
         ("action_delay=0.02", "whole steps"),
         ("action_delay=[0, 0.02]", "whole steps"),
         ("action_delay=2,1", "the least delay and then the most"),
+        ("action_delay=1,2,3", "or the least and the most"),
         ("action_delay=-1", "action_delay cannot be"),
         ("observation_noise.gyro=-1", "observation_noise cannot be"),
     ],
