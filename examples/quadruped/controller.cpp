@@ -1,12 +1,14 @@
-// A quadruped's controller: passive, then stand, then walk. Any latch leaves only damping.
+// A quadruped's controller: passive, stand, walk, stop and damping. Any latch goes to damping.
 //
 //   controller POLICY.onnx MODEL.xml RECORDING.td3rec SECONDS FORWARD SIDEWAYS TURN
 //
 // Ctrl-C is the emergency stop. The exit status is 1 after a latch.
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <td3/realtime.hpp>
 #include <td3/recorder.hpp>
 #include <td3/runner.hpp>
@@ -15,9 +17,9 @@
 
 namespace {
 
-constexpr double passive_seconds = 0.5, stand_seconds = 1.5, damping_seconds = 1;
+constexpr double passive_seconds = 0.5, stand_seconds = 1.5, stop_seconds = 1, damping_seconds = 1;
 
-enum class Mode { passive, stand, walk, damping };
+enum class Mode { passive, stand, walk, stop, damping };
 
 std::atomic<td3::Runner*> running;
 
@@ -37,6 +39,14 @@ td3::Runner make_runner(const char* policy, const std::vector<std::string>& join
   return td3::Runner(td3::Policy::load(policy), options);
 }
 
+float number(const char* text) {
+  char* end;
+  const float value = std::strtof(text, &end);
+  if (end == text || *end || !std::isfinite(value))
+    throw std::runtime_error(std::string(text) + " is not a number");
+  return value;
+}
+
 /// It allocates nothing once the loop has begun. Returns whether the guard has latched.
 bool control(Robot& robot, td3::Runner& runner, double walk_seconds,
              std::array<float, 3> joystick) {
@@ -49,6 +59,7 @@ bool control(Robot& robot, td3::Runner& runner, double walk_seconds,
   std::vector<float> lying = zeros;
 
   Mode mode = Mode::passive;
+  bool is_lying_known = false, has_latched = false;
   long calls = 0;  // in this mode
   const auto enter = [&](Mode next, const char* name) {
     mode = next;
@@ -62,15 +73,18 @@ bool control(Robot& robot, td3::Runner& runner, double walk_seconds,
     rate.wait();
     robot.read(now);
     const double seconds = static_cast<double>(calls) * control_period;
-    if (mode == Mode::passive && seconds >= passive_seconds) {
-      lying = now.positions;
+    if (mode == Mode::passive && seconds >= passive_seconds && is_lying_known) {
       enter(Mode::stand, "stand");
     } else if (mode == Mode::stand && seconds >= stand_seconds) {
       runner.reset();  // the policy's memory and clock begin here
       enter(Mode::walk, "walk");
-    } else if (seconds >= (mode == Mode::walk ? walk_seconds : damping_seconds) &&
-               mode >= Mode::walk) {
-      return mode == Mode::damping;
+    } else if (mode == Mode::walk && seconds >= walk_seconds) {
+      joystick = {};
+      enter(Mode::stop, "stop");
+    } else if (mode == Mode::stop && seconds >= stop_seconds) {
+      enter(Mode::damping, "damping");
+    } else if (mode == Mode::damping && seconds >= damping_seconds) {
+      return has_latched;
     }
 
     // The runner steps in every mode, so its guard always watches, and the recording is whole.
@@ -81,14 +95,18 @@ bool control(Robot& robot, td3::Runner& runner, double walk_seconds,
       next = std::copy(part.begin(), part.end(), next);
     const td3::Status status = runner.step(runner.observation(), command.targets);
     if (status.latched && mode != Mode::damping) {
+      has_latched = true;
       std::printf("latched: %s\n", td3::to_string(status.fault));
       enter(Mode::damping, "damping");
     }
 
-    // At a latch the runner takes the stiffness away, so its gains are sent as they are.
     std::copy(stiffness.begin(), stiffness.end(), command.stiffness.begin());
     std::copy(damping.begin(), damping.end(), command.damping.begin());
-    if (mode == Mode::passive) std::fill(command.stiffness.begin(), command.stiffness.end(), 0.0f);
+    if (mode == Mode::passive || mode == Mode::damping) command.stiffness = zeros;
+    if (mode == Mode::passive) {
+      is_lying_known = status.ok();  // no target may come from a reading that the guard refused
+      lying = now.positions;
+    }
     if (mode == Mode::stand) {
       const auto share =
           static_cast<float>(std::min(static_cast<double>(calls) * control_period, 1.0));
@@ -107,9 +125,9 @@ int main(int count, char** arguments) try {
                  arguments[0]);
     return 2;
   }
-  const double seconds = std::stod(arguments[4]);
-  const std::array<float, 3> joystick{std::stof(arguments[5]), std::stof(arguments[6]),
-                                      std::stof(arguments[7])};
+  const double seconds = number(arguments[4]);
+  const std::array<float, 3> joystick{number(arguments[5]), number(arguments[6]),
+                                      number(arguments[7])};
   Robot robot(arguments[2]);
   static td3::Runner runner = make_runner(arguments[1], robot.joint_names());
   td3::Recorder recorder(runner, arguments[3]);

@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -44,28 +45,48 @@ def test_the_examples_policy_walks_late_and_pushed():
     assert (report["followed"], report["faults"]) == (True, 0)
 
 
-@pytest.fixture(scope="module")
-def controller(tmp_path_factory):
-    build = tmp_path_factory.mktemp("quadruped")
+def built(source, build):
     options = f"-Dtd3_DIR={cmake_dir()}", f"-DPython_EXECUTABLE={sys.executable}"
     output_of(
-        "cmake", "-S", EXAMPLE, "-B", build, *options, "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
+        "cmake", "-S", source, "-B", build, *options, "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
     )
     output_of("cmake", "--build", build)
     return build / "controller"
+
+
+@pytest.fixture(scope="module")
+def controller(tmp_path_factory):
+    return built(EXAMPLE, tmp_path_factory.mktemp("quadruped"))
 
 
 def base_of(output):
     return np.array(re.search("base at (.*) m", output)[1].split(), float)
 
 
-def test_the_controller_stands_up_walks_and_records(controller, tmp_path):
+def test_the_controller_stands_up_walks_lies_down_and_records(controller, tmp_path):
     output = output_of(controller, POLICY, MODEL, tmp_path / "walk.td3rec", "3", "0.8", "0", "0")
-    assert output.split()[:4] == ["passive", "stand", "walk", "base"]
+    assert output.split()[:6] == ["passive", "stand", "walk", "stop", "damping", "base"]
     *place, height = base_of(output)
     assert np.linalg.norm(np.subtract(place, [0.8 * 3, 0])) < 0.2 * 3  # within 0.2 m/s
-    assert height == pytest.approx(0.3, abs=0.05)
-    assert len(read_recording(tmp_path / "walk.td3rec")["action"]) == pytest.approx(2500, abs=3)
+    assert height < 0.2
+    assert len(read_recording(tmp_path / "walk.td3rec")["action"]) == pytest.approx(3500, abs=3)
+
+
+def test_a_bad_reading_as_it_begins_to_stand_never_becomes_a_target(tmp_path):
+    sdk = shutil.copytree(EXAMPLE, tmp_path / "example") / "robot.hpp"
+    glitch = "static int reads; if (++reads >= 250 && reads < 252) readings.positions[0] = NAN;"
+    watch = "for (float target : command.targets) if (!std::isfinite(target)) std::abort();"
+    text, count = re.subn(r"(?s)(void read\(.*?)\n  }", rf"\1{glitch}}}", sdk.read_text())
+    assert (count, text.count("mj_step(")) == (1, 1)
+    sdk.write_text(text.replace("mj_step(", f"{watch}\nmj_step("))
+    program = built(sdk.parent, tmp_path / "build")
+    assert "walk" in output_of(program, POLICY, MODEL, tmp_path / "walk.td3rec", *"0000")
+
+
+def test_an_argument_that_is_no_number_is_named(controller, tmp_path):
+    command = [controller, POLICY, MODEL, tmp_path / "walk.td3rec", "3", "0,8", "0", "0"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (2, "error: 0,8 is not a number\n")
 
 
 def test_the_emergency_stop_leaves_only_damping(controller, tmp_path):
