@@ -131,11 +131,11 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         # Feet that are due on the ground keep still. Otherwise it shuffles, ten times a second.
         slip = np.linalg.norm(self.foot_velocity, axis=2) * (wanted == 0)
         return np.asarray(
-            2 * closeness(speed_error, 0.25)
-            + 0.75 * closeness(turn_error, 0.4)
+            3 * closeness(speed_error, 0.25)
+            + 1.5 * closeness(turn_error, 0.3)
             + 1.5 * closeness(np.linalg.norm(self.clearance - wanted, axis=1), 0.04)
             - 0.4 * slip.sum(1)
-            + 0.25 * closeness(self.sim.qpos[:, 2] - self.home[2], 0.04)
+            + 0.5 * closeness(self.sim.qpos[:, 2] - self.home[2], 0.04)
             - 5 * (self.gravity[:, :2] ** 2).sum(1)
         )
 
@@ -176,7 +176,7 @@ class Quadrupeds(VectorEnv[Any, Any, Any]):
         speed_error = np.linalg.norm(self.velocity[:, :2] - self.command[:, :2], axis=1)
         turn_error = abs(self.sim.qvel[:, 5] - self.command[:, 2])
         reward = self.reward(speed_error, turn_error)
-        fell = (self.gravity[:, 2] > -0.7) | (self.sim.qpos[:, 2] < self.home[2] / 2)
+        fell = (self.gravity[:, 2] > -0.7) | (self.sim.qpos[:, 2] < 0.7 * self.home[2])
         timed_out = self.age == EPISODE_STEPS
         info = {"velocity_error": speed_error, "turn_error": turn_error, "final_obs": observation}
         if len(ended := np.flatnonzero(fell | timed_out)):

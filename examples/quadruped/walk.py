@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", type=Path, default=HERE / "robot.xml")
 parser.add_argument("--out", type=Path, default=Path("runs/quadruped"))
-parser.add_argument("--steps", type=int, default=600_000)
+parser.add_argument("--steps", type=int, default=1_000_000)
 parser.add_argument("--video", help="also film the rehearsal, as .mp4, .webm or .gif")
 options = parser.parse_args()
 

@@ -36,18 +36,20 @@ class WithoutGait(Quadrupeds):  # type: ignore[misc]
 def judged(env: Any, act: Callable[[Any], Any], seed: int) -> dict[str, float]:
     """One episode in each env, from a standstill. `act` takes the actor's observations."""
     observation, is_running = env.reset(seed=seed)[0], np.ones(env.num_envs, bool)
-    sums, falls, before = np.zeros(4), 0, None
+    sums, falls, before = np.zeros(5), 0, None
     for _ in range(_example["EPISODE_STEPS"]):
         action = act(observation["state"])
         observation, reward, fell, _, info = env.step(action)
         squares = ((action - (action if before is None else before)) ** 2).mean(1)
-        measures = np.array([is_running, info["velocity_error"], reward, squares])
+        errors = info["velocity_error"], info["turn_error"]
+        measures = np.array([is_running, *errors, reward, squares])
         sums += measures[:, is_running].sum(1)
         falls += int((fell & is_running).sum())
         is_running, before = is_running & ~fell, action
-    steps, error, earned, squares = sums.tolist()
+    steps, error, turn_error, earned, squares = sums.tolist()
     return {
         "velocity_error": error / steps,
+        "turn_error": turn_error / steps,
         "falls": falls / env.num_envs,
         "return": earned / env.num_envs,
         "action_rate": (squares / steps) ** 0.5 * _example["ACTION_SCALE"] / env.dt,

@@ -19,8 +19,8 @@ from td3_train import export, train
 GOAL, EPISODES, PPO_SECONDS = 0.2, 512, 400
 TD3 = Path(sys.executable).with_name("td3")
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "example": {"config": EXAMPLE / "settings.toml", "steps": 600_000},
-    "rough": {"config": EXAMPLE / "settings.toml", "steps": 600_000, "action_smoothness": 0},
+    "example": {"config": EXAMPLE / "settings.toml", "steps": 1_000_000},
+    "rough": {"config": EXAMPLE / "settings.toml", "steps": 1_000_000, "action_smoothness": 0},
     "no-gait": {"preset": "legged", "steps": 1_500_000},
 }
 
