@@ -19,7 +19,7 @@ from td3_train._spec.kinematics import Series, checked_terms, expect_upright_sta
 from td3_train._spec.network import Controller, Network
 from td3_train._spec.of_run import fitted
 from td3_train._spec.processing import processed
-from td3_train._spec.schema import Spec, limits, per_element
+from td3_train._spec.schema import Spec, per_element
 from td3_train._spec.terms.resolved import Layout
 
 _MOST_STEPS = 128
@@ -40,7 +40,7 @@ def _network(trained: TrainedActor, draft: ContractDraft) -> Network:
 def _episodes(trained: TrainedActor, spec: Spec) -> list[Recorded]:
     """In the units of the env beneath its wrappers, and with the actions as the file keeps them."""
     interface, mapping = trained.interface, trained.interface.actor_map
-    clip = limits(spec.action.raw_clip, interface.exported.actions.size, "the action's raw_clip")
+    clip = spec.action.raw_limits(interface.exported.actions.size)
     episodes = recorded_episodes(trained.arrays, interface.actor_observations.size)
     if not episodes:
         raise UsageError(

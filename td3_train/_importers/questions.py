@@ -8,7 +8,7 @@ import numpy as np
 
 from td3_train._importers.options import Options
 from td3_train._spec.network import Bounds, Network, open_ended
-from td3_train._spec.schema import Spec, limits
+from td3_train._spec.schema import Spec
 
 
 class Question(NamedTuple):
@@ -34,9 +34,9 @@ class Given:
 
     def bounds(self, size: int) -> Bounds | None:
         """What -1 and 1 would become. With a spec's scale, that is not yet the action."""
-        clip = self.spec.action.raw_clip
-        bounds = limits(clip, size, "the action's raw_clip") if clip else None
-        if not self.spec.action.rescales:
+        action = self.spec.action
+        bounds = action.raw_limits(size) if action.raw_clip else None
+        if not action.rescales:
             fitting = (
                 self.env_bounds if self.env_bounds and len(self.env_bounds[0]) == size else None
             )

@@ -10,7 +10,7 @@ from td3_serve._errors import UsageError, listing
 from td3_train._envs.declared import DeclaredSpec, LastAction
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import Observations
-from td3_train._spec.schema import Spec, Term, checked_spec, limits
+from td3_train._spec.schema import Spec, Term, checked_spec
 from td3_train._spec.terms.resolved import Layout, ResolvedTerm, lay_out
 
 
@@ -82,7 +82,7 @@ def fitted(text: str, interface: Interface, origin: str) -> tuple[Spec, Layout |
 
 
 def _last_action(spec: Spec, term: ResolvedTerm, start: int) -> LastAction:
-    raw = limits(spec.action.raw_clip, term.size, "the action's raw_clip")
+    raw = spec.action.raw_limits(term.size)
     ends = np.clip(raw, *(term.offset + end for end in term.clip))
     low, high = np.nan_to_num(ends).tolist()  # a checkpoint's JSON has no infinity
     return LastAction(start, tuple(low), tuple(high))

@@ -11,7 +11,7 @@ from td3_serve._observation import Doubles
 from td3_train._exporters.graph import GraphBuilder, is_batched
 from td3_train._spec.network import Controller, Network, bounded, finish, scaled
 from td3_train._spec.safety import with_safety
-from td3_train._spec.schema import Action, Hold, Spec, expect_distinct, limits, per_element
+from td3_train._spec.schema import Action, Hold, Spec, expect_distinct, per_element
 from td3_train._spec.terms import with_terms
 
 # As the guard's limit for a leg, in radians.
@@ -161,7 +161,7 @@ def processed(network: Network, spec: Spec, others: Mapping[str, Network]) -> Ne
         )
     expect_distinct([*(action.names or ()), *(spec.hold.names if spec.hold else ())], "the action")
     if action.raw_clip is not None:
-        network = bounded(network, limits(action.raw_clip, size, "the action's raw_clip"))
+        network = bounded(network, action.raw_limits(size))
     if spec.observation:
         network = with_terms(network, spec, others)
     if spec.hold:

@@ -95,6 +95,9 @@ class Action(Table):
     def rescales(self) -> bool:
         return self.scale is not None or self.offset is not None
 
+    def raw_limits(self, size: int) -> Bounds:
+        return limits(self.raw_clip, size, "the action's raw_clip")
+
 
 class Hold(Table):
     names: Annotated[list[Name], Field(min_length=1)]
