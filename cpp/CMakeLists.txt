@@ -41,6 +41,7 @@ add_library(td3
   src/abi.cpp
   src/c_interface.cpp
   src/floats.cpp
+  src/guard/guard.cpp
   src/guard/interface.cpp
   src/guard/motion.cpp
   src/guard/rules.cpp
@@ -57,6 +58,7 @@ add_library(td3
   src/plan/algebra.cpp
   src/plan/builder.cpp
   src/plan/describe.cpp
+  src/plan/early.cpp
   src/plan/fusion/copies.cpp
   src/plan/fusion/dense.cpp
   src/plan/fusion/fuse.cpp
@@ -74,22 +76,27 @@ add_library(td3
   src/plan/operators/window.cpp
   src/plan/planner.cpp
   src/plan/shape.cpp
+  src/plan/windows.cpp
   src/realtime.cpp
   src/recording/file.cpp
   src/recording/recorder.cpp
   src/recording/ring.cpp
   src/runtime/aligned.cpp
   src/runtime/batch.cpp
+  src/runtime/check_vectors.cpp
   src/runtime/contract.cpp
   src/runtime/crew.cpp
   src/runtime/executor.cpp
   src/runtime/json.cpp
   src/runtime/native.cpp
-  src/runtime/packing.cpp
   src/runtime/policy.cpp
   src/runtime/policy_file.cpp
   src/runtime/probe.cpp
-  src/runtime/screen.cpp)
+  src/runtime/screen.cpp
+  src/weights/floats.cpp
+  src/weights/int8.cpp
+  src/weights/tolerance.cpp
+  src/weights/trials.cpp)
 add_library(td3::td3 ALIAS td3)
 target_compile_features(td3 PUBLIC cxx_std_17)
 target_include_directories(td3 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
@@ -112,7 +119,7 @@ endforeach()
 # What a step runs is optimised whatever the build type; the rest is kept small.
 if(NOT TD3_SANITIZE)
   target_compile_options(td3 PRIVATE -O1)
-  set_source_files_properties(src/floats.cpp src/guard/motion.cpp src/guard/runaway.cpp
+  set_source_files_properties(src/floats.cpp src/guard/guard.cpp src/guard/motion.cpp src/guard/runaway.cpp
     src/guard/sensors.cpp src/guard/runner.cpp src/recording/ring.cpp
     src/runtime/batch.cpp src/runtime/executor.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()

@@ -15,7 +15,7 @@ runner = Runner(sys.argv[1], fallback="hold", control_period=PERIOD, max_change=
 angle, speed = 3.0, 0.0
 rate = FixedRate(PERIOD)
 for _ in range(6000):
-    rate.wait()
+    rate.wait(runner)
     torque = runner.step([math.cos(angle), math.sin(angle), speed])
     if runner.status.latched:
         sys.exit(runner.status.fault.name)

@@ -92,15 +92,15 @@ def _without_faults(policy: Policy, rows: list[Floats]) -> list[Floats]:
 
 class _Ours:
     def __init__(self, policy: Policy) -> None:
-        self._runner, self._steps = _runner(policy), itertools.count()
+        self.runner, self._steps = _runner(policy), itertools.count()
         self.action = np.zeros(policy.contract.action_size, np.float32)
 
     def run(self, rows: list[Floats], times: list[int]) -> None:
-        step, out, now = self._runner.step, self.action, time.perf_counter_ns
-        has_memory = self._runner.contract.state_size > 0
+        step, out, now = self.runner.step, self.action, time.perf_counter_ns
+        has_memory = self.runner.contract.state_size > 0
         for row in rows:
             if has_memory and next(self._steps) % _EPISODE == 0:
-                self._runner.reset()
+                self.runner.reset()
             start = now()
             step(row, out)
             times.append(now() - start)
@@ -134,9 +134,15 @@ def _expect_agreement(policy: Policy, rows: list[Floats]) -> None:
         ours.run([row], [])
         peer.run([row], [])
         theirs = np.clip(peer.action, contract.action_low, contract.action_high)
-        allowed = 1e-3 * max(1, abs(theirs).max()) + (policy.float16_tolerance or 0)
+        allowed = 1e-3 * max(1, abs(theirs).max()) + sum(policy._tolerances.given().values())
         if not np.allclose(ours.action, theirs, rtol=1e-3, atol=allowed):
             raise PolicyError(f"{policy.path}: td3 gives {ours.action}, ONNX Runtime {theirs}")
+
+
+def _prepared_steps(policy: Policy, rows: list[Floats], steps: int, rate: float) -> list[int]:
+    ours, times = _Ours(policy), list[int]()
+    run_paced(rate, steps, lambda i: ours.run([rows[i % len(rows)]], times), ours.runner)
+    return times
 
 
 def processor() -> str:
@@ -188,6 +194,8 @@ def measure(
                 len(turns),
                 lambda i: contestants[turns[i][0]].run([turns[i][1]], times[turns[i][0]]),
             )
+            if policy.instruction_set:
+                times["prepared"] = _prepared_steps(policy, rows, steps, rate)
         else:
             for name, first in blocks:
                 contestants[name].run(block(first), times[name])
@@ -199,10 +207,11 @@ def measure(
         "backend": policy.backend,
         "device": policy.device,
         "instruction_set": policy.instruction_set,
-        "float16_tolerance": policy.float16_tolerance,
+        **policy._tolerances._asdict(),
         "processor": processor(),
         "steps": steps,
         "onnxruntime": None,
+        "prepared": None,
         "speedup": None,
         **pacing,
     }

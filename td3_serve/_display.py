@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from td3_serve._errors import listing, printable
+from td3_serve._tolerances import Tolerances
 
 
 def show_table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
@@ -43,12 +44,17 @@ def _span(sides: list[list[float | None] | None], i: int) -> str:
     return " to ".join("open" if end is None else f"{end:g}" for end in ends)
 
 
+def _formats(report: dict[str, Any]) -> dict[str, float]:
+    return Tolerances(*(report[name] for name in Tolerances._fields)).given()
+
+
 def show_summary(summary: dict[str, Any]) -> None:
     contract = summary["contract"]
     detail = summary["instruction_set"] or summary["fallback_reason"]
-    half = summary["float16_tolerance"]
+    rounded = [f"{name}, with a tolerance of {most:g}" for name, most in _formats(summary).items()]
     checked = (
         f"checksum {contract['checksum']} and {contract['check_vectors']} check vectors"
+        f"{', with trials of the rounded weights' * len(rounded)}"
         f", which are off by up to {summary['check_error'] or 0:.2g}"
         if contract["sealed"]
         else "nothing: this is a bare ONNX file, without a contract"
@@ -57,7 +63,7 @@ def show_summary(summary: dict[str, Any]) -> None:
         ("policy", summary["path"]),
         ("back end", summary["backend"] + (f" ({detail})" if detail else "")),
         ("verified", checked),
-        ("weights", f"float16, with a tolerance of {half:g}" if half else "as in the file"),
+        ("weights", rounded[0] if rounded else "as in the file"),
         ("observations", contract["observation_size"]),
         ("actions", contract["action_size"]),
         ("memory", contract["state_size"] or "none"),
@@ -101,10 +107,15 @@ def _show_batches(batches: list[dict[str, Any]], wins_from: int | None) -> None:
 
 
 def show_latency(report: dict[str, Any]) -> None:
-    half = report["float16_tolerance"] and "float16"
     gpu = report["device"] != "cpu" and report["device"]
-    ours = ", ".join(filter(None, [report["backend"], gpu, report["instruction_set"], half]))
-    labels = {"td3": f"td3 ({ours})", "onnxruntime": "ONNX Runtime" + " (cpu)" * bool(gpu)}
+    ours = ", ".join(
+        filter(None, [report["backend"], gpu, report["instruction_set"], *_formats(report)])
+    )
+    labels = {
+        "td3": f"td3 ({ours})",
+        "prepared": "td3, after prepare()",
+        "onnxruntime": "ONNX Runtime" + " (cpu)" * bool(gpu),
+    }
     rows = [
         [label, *(f"{value:.2f}" for value in report[name].values())]
         for name, label in labels.items()

@@ -18,6 +18,7 @@ class Kind(enum.IntEnum):
     FAULT = 5
     ERROR = 6
     SHARE = 7
+    PREPARE = 8
 
 
 class Frame(NamedTuple):

@@ -7,6 +7,7 @@ from threading import Event
 from typing import Any
 
 from td3_serve import realtime
+from td3_serve._runner import Runner
 
 _PRIORITY = 80
 
@@ -19,7 +20,9 @@ def _ask(helper: Callable[[], None]) -> str:
     return "ok"
 
 
-def run_paced(rate: float, cycles: int, cycle: Callable[[int], None]) -> dict[str, Any]:
+def run_paced(
+    rate: float, cycles: int, cycle: Callable[[int], None], runner: Runner | None = None
+) -> dict[str, Any]:
     """Call `cycle` with each number in turn. Reports what was granted, and the loop's jitter."""
     loop, stop = realtime.FixedRate(1 / rate), Event()
 
@@ -32,7 +35,7 @@ def run_paced(rate: float, cycles: int, cycle: Callable[[int], None]) -> dict[st
         for number in range(cycles):
             if stop.is_set():
                 break
-            loop.wait()
+            loop.wait(runner)
             cycle(number)
         return granted
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -18,6 +18,7 @@ from td3_serve._files import fingerprint
 from td3_serve._labels import is_plain
 from td3_serve._libraries import require
 from td3_serve._observation import Flattener, Floats, as_floats
+from td3_serve._tolerances import Tolerances
 
 if TYPE_CHECKING:
     from td3_serve._tensors import Fill
@@ -34,8 +35,9 @@ class Policy:
     Loading verifies the checksum and runs the file's check vectors on the chosen back end and
     `device`, which is "cpu", "cuda" or "cuda:N".
     `instruction_set` forces one of `instruction_sets()` on the native back end.
-    `float16_tolerance` rounds the weights to float16, and refuses the file if an action of its
-    check vectors is then off by more. `threads` limits those that a large batch is spread over.
+    `float16_tolerance` or `int8_tolerance` rounds the weights to that format, in each layer where
+    no action is then off by more, in its own units, on thousands of observations.
+    `threads` limits those that a large batch is spread over.
     """
 
     def __init__(
@@ -46,14 +48,13 @@ class Policy:
         *,
         instruction_set: str | None = None,
         float16_tolerance: float | None = None,
+        int8_tolerance: float | None = None,
         threads: int | None = None,
     ) -> None:
         self._gpu = devices.gpu_named(device)
         if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= 4096):
             raise UsageError(f"threads must be from 1 to 4096, not {threads!r}")
-        if isinstance(float16_tolerance, bool) or not isinstance(float16_tolerance, Real | None):
-            raise UsageError(f"float16_tolerance must be a number, not {float16_tolerance!r}")
-        self._path, self._float16_tolerance = Path(path), float16_tolerance
+        self._path, self._tolerances = Path(path), Tolerances(float16_tolerance, int8_tolerance)
         # What a server needs to load the file again, and to tell when that is due.
         self._absolute_path = self._path.absolute()
         self._fingerprint = fingerprint(self._path)
@@ -83,7 +84,7 @@ class Policy:
         backend, instruction_set, threads = self._choices
         with self._naming_the_file():
             self._loaded = backends.load(
-                self._data, backend, instruction_set, self._float16_tolerance, self._gpu
+                self._data, backend, instruction_set, self._tolerances, self._gpu
             )
         contract = self.contract
         self._sizes = contract.observation_size, contract.state_size, contract.action_size
@@ -97,8 +98,8 @@ class Policy:
             backend,
             self.device,
             instruction_set=instruction_set,
-            float16_tolerance=self._float16_tolerance,
             threads=threads,
+            **self._tolerances._asdict(),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,12 +139,18 @@ class Policy:
 
     @property
     def float16_tolerance(self) -> float | None:
-        """None where the weights are float32."""
-        return self._float16_tolerance
+        return self._tolerances.float16_tolerance
+
+    @property
+    def int8_tolerance(self) -> float | None:
+        return self._tolerances.int8_tolerance
 
     @property
     def check_error(self) -> float | None:
-        """The most that an action was off in the check vectors; None for a file that has none."""
+        """The most that an action was off in the check vectors, and in rounded weights' trials.
+
+        None for a file without check vectors.
+        """
         error = self._loaded.core.check_error
         return None if math.isnan(error) else error
 

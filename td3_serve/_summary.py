@@ -23,7 +23,7 @@ def summarise(policy: Policy) -> dict[str, Any]:
         "backend": policy.backend,
         "instruction_set": policy.instruction_set,
         "fallback_reason": policy.fallback_reason,
-        "float16_tolerance": policy.float16_tolerance,
+        **policy._tolerances._asdict(),
         "check_error": policy.check_error,
         "layers": policy._loaded.core.layers,
         "guard": guard_summary(contract),

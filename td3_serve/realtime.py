@@ -38,7 +38,10 @@ class Jitter(NamedTuple):
 
 
 class FixedRate(_core.FixedRate):
-    """`wait()` sleeps until the next absolute deadline, and returns how many it left out."""
+    """`wait()` sleeps until the next absolute deadline, and returns how many it left out.
+
+    `wait(runner)` wakes a little early, calls `runner.prepare()`, and spins until the deadline.
+    """
 
     def __init__(self, period: float) -> None:
         with reraised_as(UsageError):

@@ -49,7 +49,7 @@ def write_models(folder):
         for live in range(max(min(len(inputs), 2), 1)):
             data = as_policy(case, live).SerializeToString()
             try:
-                _core.PolicyFile(data).load_native("", None)
+                _core.PolicyFile(data).load_native("", None, None)
             except _core.Error:
                 continue
             if len(data) < 4096:

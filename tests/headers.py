@@ -40,7 +40,7 @@ long runner_size(void) { return sizeof runner; }
 class Compiled:
     def __init__(self, policy, folder, *flags, edit=str, compiler="cc"):
         self.size = policy.contract.action_size
-        header = export(policy.path, folder / "policy.h")
+        header = export(policy.path, folder / "policy.h", int8_tolerance=policy.int8_tolerance)
         header.write_text(edit(header.read_text()))
         (folder / "wrapper.c").write_text(
             WRAPPER.replace("HAS_EXTRAS", str(len(policy.contract.extras)))

@@ -25,7 +25,7 @@ int main(int count, char** arguments) {
 
   double angle = 3, speed = 0;
   for (int cycle = 0; cycle < 6000; ++cycle) {
-    td3_rate_wait(rate);
+    td3_rate_wait_prepared(rate, runner);
     const float observation[3] = {(float)cos(angle), (float)sin(angle), (float)speed};
     float torque;
     const td3_status status = td3_runner_step(runner, observation, 3, &torque, 1, 0);

@@ -31,7 +31,7 @@ int main(int count, char** arguments) try {
   std::array<float, 1> torque{};
   td3::FixedRate rate(period);
   for (int cycle = 0; cycle < 6000; ++cycle) {
-    rate.wait();
+    rate.wait(runner);  // which it prepares just before the deadline
     const std::array observation{float(std::cos(angle)), float(std::sin(angle)), float(speed)};
     const td3::Status status = runner.step(observation, torque);
     if (status.latched) throw td3::Error(td3::to_string(status.fault));

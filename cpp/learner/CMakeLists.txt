@@ -4,7 +4,7 @@ target_include_directories(_update PRIVATE ../src)
 target_link_libraries(_update PRIVATE td3)
 set_source_files_properties(module.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
-set(sets ${kernel_sets})
+set(sets ${kernels_sets})
 list(REMOVE_ITEM sets generic512)
 foreach(name IN LISTS sets)
   add_library(learner_${name} OBJECT kernels.cpp)

@@ -113,7 +113,9 @@ void bind_gpu(py::module_& module) {
       "load_on_gpu", [](const PolicyFile& file, int device, std::optional<double> tolerance) {
         const py::gil_scoped_release released;
         const Policy loaded = detail::cuda::load(file, {device, tolerance});
-        return make_policy(loaded.contract(), std::make_shared<NativeOnGpu>(loaded), tolerance);
+        std::optional<Rounding> rounding;
+        if (tolerance) rounding = {*tolerance, loaded.check_error()};
+        return make_policy(loaded.contract(), std::make_shared<NativeOnGpu>(loaded), rounding);
       });
   module.def("joining_policy", [](const Contract& contract, py::object run) {
     return make_policy(contract, std::make_shared<PythonOnGpu>(contract, std::move(run)));

@@ -2,6 +2,7 @@
 #include "plan/plan.hpp"
 
 #include "bindings.hpp"
+#include "weights/formats.hpp"
 
 namespace td3::python {
 namespace {
@@ -22,7 +23,8 @@ py::dict fields(const Map& map) {
 py::dict fields(const Dense& dense) {
   return py::dict(
       "kind"_a = "dense", "rows"_a = dense.rows, "weights"_a = array(*dense.weights),
-      "bias"_a = array(dense.bias),
+      "bias"_a = array(dense.bias), "format"_a = detail::weights::info(dense.format).name,
+      "scales"_a = array(dense.scales),
       "activation"_a = dense.activation ? py::object(fields(*dense.activation)) : py::none());
 }
 

@@ -184,12 +184,20 @@ void bind_policy(py::module_& module) {
       }))
       .def_property_readonly("signature", &PolicyFile::signature)
       .def("contract", contract_of, py::arg("action_size"), py::arg("probe") = true)
-      .def("plan", [](const PolicyFile& file) { return plan_as_dict(file.make_plan()); })
-      .def("load_native", [](const PolicyFile& file, std::string instruction_set,
-                             std::optional<double> float16_tolerance) {
-        const py::gil_scoped_release released;
-        return file.load_native({std::move(instruction_set), false, float16_tolerance});
-      });
+      .def(
+          "plan",
+          [](const PolicyFile& file, std::optional<double> int8_tolerance) {
+            if (!int8_tolerance) return plan_as_dict(file.make_plan());
+            return plan_as_dict(file.plan_for({"", false, {}, int8_tolerance}).plan);
+          },
+          py::arg("int8_tolerance") = py::none())
+      .def("load_native",
+           [](const PolicyFile& file, std::string instruction_set,
+              std::optional<double> float16_tolerance, std::optional<double> int8_tolerance) {
+             const py::gil_scoped_release released;
+             return file.load_native(
+                 {std::move(instruction_set), false, float16_tolerance, int8_tolerance});
+           });
 
   py::class_<Evaluator>(module, "Evaluator")
       .def(py::init<const Policy&>())

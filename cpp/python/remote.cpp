@@ -39,6 +39,15 @@ Status Remote::finish(py::handle client, Runner& runner, Span<float> action) {
   return exchange.finish(runner, action);
 }
 
+void Remote::prepare() const {
+  if (!caller || pending) return;
+  try {
+    caller->post_prepare();
+  } catch (const std::runtime_error&) {
+    // The step meets the same error, and reconnects.
+  }
+}
+
 void bind_remote(py::module_& module) {
   py::class_<Caller, std::shared_ptr<Caller>>(module, "Caller")
       .def(py::init<std::shared_ptr<Channel>>())

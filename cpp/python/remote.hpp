@@ -16,6 +16,9 @@ struct Remote {
   /// Asks, if that is needed, and runs the guard.
   Status finish(py::handle client, Runner& runner, Span<float> action);
 
+  /// Tells the server that a step is coming, if that takes no waiting.
+  void prepare() const;
+
   const double timeout;
   detail::serving::Exchange exchange;
   /// Null unless a connection that carries frames is open.

@@ -28,10 +28,16 @@ py::object answer_steps(Session& session, Channel& channel, const Policy& policy
     }
     return status;
   };
+  const Prepare prepare = [&](const float* request, float* reply) {
+    if (!policy.is_real_time()) return;
+    evaluator.prepare(request, request + policy.observation_size());
+    (void)evaluate(request, reply);
+  };
   std::optional<Frame> frame;
   {
     const py::gil_scoped_release released;
-    frame = session.answer_steps(channel, policy.contract(), evaluate, retired, statistics);
+    frame =
+        session.answer_steps(channel, policy.contract(), evaluate, prepare, retired, statistics);
   }
   return as_tuple(frame);
 }

@@ -46,26 +46,28 @@ Type* given(Type* argument, const char* name) {
   return argument;
 }
 
-td3::PolicyOptions policy_options(std::uint32_t flags, std::optional<double> float16_tolerance) {
+/// As in td3::PolicyOptions.
+struct Tolerances {
+  std::optional<double> float16, int8;
+};
+
+td3::PolicyOptions policy_options(std::uint32_t flags, const Tolerances& tolerances) {
   if (flags & ~std::uint32_t{TD3_ALLOW_ONNXRUNTIME}) throw td3::Error("there is no such flag");
-  td3::PolicyOptions options;
-  options.allow_onnxruntime = flags & TD3_ALLOW_ONNXRUNTIME;
-  options.float16_tolerance = float16_tolerance;
-  return options;
+  return {"", flags == TD3_ALLOW_ONNXRUNTIME, tolerances.float16, tolerances.int8};
 }
 
-td3_policy* load(const char* path, std::uint32_t flags, std::optional<double> float16) noexcept {
+td3_policy* load(const char* path, std::uint32_t flags, const Tolerances& tolerances) noexcept {
   return pointer([&] {
     return new td3_policy{
-        td3::Policy::load(given(path, "the path"), policy_options(flags, float16))};
+        td3::Policy::load(given(path, "the path"), policy_options(flags, tolerances))};
   });
 }
 
 td3_policy* from_bytes(const void* bytes, std::size_t size, std::uint32_t flags,
-                       std::optional<double> float16) noexcept {
+                       const Tolerances& tolerances) noexcept {
   return pointer([&] {
     const std::string_view file(static_cast<const char*>(given(bytes, "the file")), size);
-    return new td3_policy{td3::Policy::from_bytes(file, policy_options(flags, float16))};
+    return new td3_policy{td3::Policy::from_bytes(file, policy_options(flags, tolerances))};
   });
 }
 
@@ -170,7 +172,11 @@ td3_policy* td3_policy_load(const char* path) { return td3_policy_load_with(path
 td3_policy* td3_policy_load_with(const char* path, uint32_t flags) { return load(path, flags, {}); }
 
 td3_policy* td3_policy_load_float16(const char* path, double tolerance) {
-  return load(path, 0, tolerance);
+  return load(path, 0, {tolerance, {}});
+}
+
+td3_policy* td3_policy_load_int8(const char* path, double tolerance) {
+  return load(path, 0, {{}, tolerance});
 }
 
 td3_policy* td3_policy_from_bytes(const void* bytes, size_t size, uint32_t flags) {
@@ -178,7 +184,11 @@ td3_policy* td3_policy_from_bytes(const void* bytes, size_t size, uint32_t flags
 }
 
 td3_policy* td3_policy_from_bytes_float16(const void* bytes, size_t size, double tolerance) {
-  return from_bytes(bytes, size, 0, tolerance);
+  return from_bytes(bytes, size, 0, {tolerance, {}});
+}
+
+td3_policy* td3_policy_from_bytes_int8(const void* bytes, size_t size, double tolerance) {
+  return from_bytes(bytes, size, 0, {{}, tolerance});
 }
 
 void td3_policy_free(td3_policy* policy) { delete policy; }
@@ -219,6 +229,10 @@ td3_status td3_runner_step_doubles(td3_runner* runner, const double* observation
                                    size_t observation_size, double* action, size_t action_size,
                                    double age_seconds) {
   return step<double>(runner, {observation, observation_size}, {action, action_size}, age_seconds);
+}
+
+void td3_runner_prepare(td3_runner* runner) {
+  if (runner) runner->prepare();
 }
 
 int td3_runner_reset(td3_runner* runner, const float* pose, size_t size) {
@@ -303,6 +317,9 @@ td3_rate* td3_rate_create(double period) {
   return pointer([&] { return new td3_rate{td3::FixedRate(period)}; });
 }
 uint64_t td3_rate_wait(td3_rate* rate) { return rate ? rate->wait() : 0; }
+uint64_t td3_rate_wait_prepared(td3_rate* rate, td3_runner* runner) {
+  return rate && runner ? rate->wait(*runner) : td3_rate_wait(rate);
+}
 td3_jitter td3_rate_jitter(const td3_rate* rate) {
   const td3::Jitter jitter = rate ? rate->jitter() : td3::Jitter{};
   return {jitter.cycles, jitter.missed, jitter.median, jitter.p99, jitter.max};

@@ -21,6 +21,9 @@ using detail::join;
 /// Bin i of the histogram ends at `least` * `growth`^i seconds.
 constexpr double least = 1e-7, growth = 1.05;
 constexpr std::size_t bins = 512;
+/// Nanoseconds that wait(runner) allows for waking up. What is not needed of them is spent
+/// spinning.
+constexpr std::int64_t least_margin = 10'000, most_margin = 1'000'000;
 
 std::string reason(int number) { return std::generic_category().message(number); }
 
@@ -40,6 +43,12 @@ std::int64_t now() noexcept {
 void sleep_until(std::int64_t deadline) noexcept {
   const timespec time = {time_t(deadline / 1'000'000'000), long(deadline % 1'000'000'000)};
   while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, nullptr) == EINTR) continue;
+}
+
+std::int64_t spin_until(std::int64_t deadline) noexcept {
+  std::int64_t time = now();
+  while (time < deadline) time = now();
+  return time;
 }
 
 }  // namespace
@@ -92,11 +101,53 @@ FixedRate::FixedRate(double period) : period_(period), histogram_(bins) {
   }
 }
 
+std::int64_t FixedRate::deadline() const noexcept {
+  return start_ + std::llround(static_cast<double>(cycles_ + missed_) * period_ * 1e9);
+}
+
 std::uint64_t FixedRate::wait() noexcept {
   if (cycles_ == 0) start_ = now();
-  const double due = static_cast<double>(cycles_ + missed_) * period_;
-  sleep_until(start_ + std::llround(due * 1e9));
-  const double late = std::max(static_cast<double>(now() - start_) / 1e9 - due, 0.0);
+  sleep_until(deadline());
+  return begin_cycle(now());
+}
+
+bool FixedRate::await_call(int call) noexcept {
+  called_ = now();
+  if (cycles_ == 0) return true;
+  const std::int64_t due = deadline(), needed = costs_[1] + (call == 0 ? costs_[0] : 0);
+  const std::int64_t alarm =
+      due - std::min<std::int64_t>(needed + margin_, std::llround(period_ * 0.5e9));
+  if (call == 0 && called_ < alarm) {
+    sleep_until(alarm);
+    called_ = now();
+    // At these rates, the margin settles where about one cycle in two hundred needs more.
+    const bool is_short = called_ + costs_[0] > due;
+    margin_ = std::clamp(is_short ? margin_ + margin_ / 2 : margin_ - margin_ / 512, least_margin,
+                         most_margin);
+    if (called_ < due) return true;  // the action still comes sooner than after a cold step
+  }
+  if (called_ + costs_[call] > due) {
+    costs_[call] -= costs_[call] / 64;  // so that it is measured again in the end
+    return false;
+  }
+  if (call == 1) called_ = spin_until(due - needed);
+  return true;
+}
+
+void FixedRate::end_call(int call) noexcept {
+  // It follows the slower calls, but not one that was interrupted.
+  const std::int64_t taken = now() - called_;
+  std::int64_t& cost = costs_[call];
+  cost = cycles_ == 0 ? taken : std::clamp(taken, cost - cost / 64, 2 * cost + 1000);
+}
+
+std::uint64_t FixedRate::spin() noexcept {
+  if (cycles_ == 0) start_ = now();
+  return begin_cycle(spin_until(deadline()));
+}
+
+std::uint64_t FixedRate::begin_cycle(std::int64_t time) noexcept {
+  const double late = std::max(static_cast<double>(time - deadline()) / 1e9, 0.0);
   const auto left_out = static_cast<std::uint64_t>(late / period_);
   const double bin = std::ceil(std::log(std::max(late / least, 1.0)) / std::log(growth));
   ++histogram_[std::min(static_cast<std::size_t>(bin), bins - 1)];

@@ -11,9 +11,11 @@
 #include "models.hpp"
 #include "runtime/policy_file.hpp"
 #include "td3/runner.hpp"
+#include "weights/tolerance.hpp"
 
 using namespace test;
 using namespace td3::detail;
+using kernels::Format;
 
 namespace {
 
@@ -34,11 +36,12 @@ Floats at_once(Batcher& batcher, const Floats& observations) {
   return actions;
 }
 
-/// Without the check vectors that float16 otherwise needs.
-td3::Policy unchecked(const Network& network, const std::string& set, bool half) {
+/// Without the check vectors that rounded weights otherwise need.
+td3::Policy unchecked(const Network& network, const std::string& set, Format format) {
   const PolicyFile file(network.file);
   return make_policy(file.contract(network.biases.back().size()),
-                     std::make_shared<NativeBackend>(file.make_plan(), kernels::choose(set), half));
+                     std::make_shared<NativeBackend>(weights::rounded(file.make_plan(), format),
+                                                     kernels::choose(set)));
 }
 
 }  // namespace
@@ -53,20 +56,23 @@ TEST_CASE("each kind of layer gives a row the same bits alone and in any batch")
     for (const char* activation : {"Relu", "Elu"}) {
       const Network network({5, 67 + width % 5 * 15, width, 9}, activation, random);
       for (const std::string& set : td3::instruction_sets()) {
-        for (const bool half : {false, true}) {
+        for (const Format format : {Format::float32, Format::float16, Format::int8}) {
+          const double tolerance = format == Format::float32   ? 1e-5
+                                   : format == Format::float16 ? 5e-3
+                                                               : 0.1;
           rows = rows % 29 + 1;
           CAPTURE(width);
           CAPTURE(set);
-          CAPTURE(half);
+          CAPTURE(int(format));
           CAPTURE(rows);
-          const td3::Policy policy = unchecked(network, set, half);
+          const td3::Policy policy = unchecked(network, set, format);
           const Floats observations = random_floats(rows * 5, random);
           const Floats actions = by_steps(policy, observations);
           Batcher batcher(policy, 1);
           CHECK(at_once(batcher, observations) == actions);
           const auto expected = network.reference({observations.begin(), observations.begin() + 5});
           for (std::size_t i = 0; i < expected.size(); ++i) {
-            CHECK(std::abs(actions[i] - expected[i]) < (half ? 5e-3 : 1e-5));
+            CHECK(std::abs(actions[i] - expected[i]) < tolerance);
           }
         }
       }
@@ -79,7 +85,7 @@ TEST_CASE("a row with a fault spoils no other") {
   // No width is whole vectors, so that kernels read and write past the end of each row.
   const Network network({5, 41, 131, 37, 3}, "Relu", random);
   for (const std::string& set : td3::instruction_sets()) {
-    const td3::Policy policy = unchecked(network, set, false);
+    const td3::Policy policy = unchecked(network, set, Format::float32);
     const Floats good = random_floats(11 * 5, random), expected = by_steps(policy, good);
     Batcher batcher(policy, 1);
     for (std::size_t bad = 0; bad < 11; ++bad) {

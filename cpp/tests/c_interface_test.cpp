@@ -101,10 +101,12 @@ TEST_CASE("C loads float16 weights within a tolerance, and tells the error") {
   td3_policy* policy = td3_policy_from_bytes_float16(file.data(), file.size(), 3e-5);
   CAPTURE(std::string(td3_last_error()));
   REQUIRE(policy);
-  CHECK(td3_policy_check_error(policy) == 0.1 - 0.0999755859375);
+  CHECK(td3_policy_check_error(policy) == double{0.1f} - 0.0999755859375);
   td3_policy_free(policy);
   CHECK(!td3_policy_from_bytes_float16(file.data(), file.size(), 2e-5));
   CHECK(last_error_has("off by up to 2.44e-05"));
+  CHECK(!td3_policy_from_bytes_int8(file.data(), file.size(), 1));
+  CHECK(last_error_has("large enough to gain from int8"));
 }
 
 TEST_CASE("C takes the first version's options, and refuses what only a newer one has") {

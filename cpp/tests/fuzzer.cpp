@@ -27,8 +27,17 @@ void plan_and_step(const onnx::Model& model) {
   std::vector<float> action(plan.buffers[plan.action].size);
   for (std::size_t i = 0; i < observation.size(); ++i)
     observation[i] = static_cast<float>(i % 13) - 4;
-  (void)backend.make_engine()->run(observation.data(), state.data(), action.data(),
-                                   next_state.data());
+  // Preparing, for another observation, must not change a bit.
+  const std::unique_ptr<Engine> engine = backend.make_engine();
+  const std::vector<float> guess(observation.size(), 1);
+  std::vector<float> prepared = action;
+  for (int step = 0; step < (state.empty() ? 1 : 2); ++step, state.swap(next_state)) {
+    (void)engine->run(observation.data(), state.data(), action.data(), next_state.data());
+    if (state.empty() || action.empty()) continue;
+    engine->prepare(guess.data(), state.data());
+    (void)engine->run(observation.data(), state.data(), prepared.data(), next_state.data());
+    if (std::memcmp(action.data(), prepared.data(), action.size() * sizeof(float))) std::abort();
+  }
 }
 
 template <class Work>

@@ -75,3 +75,25 @@ TEST_CASE("a fixed rate is never early, and leaves out the deadlines that it ove
   CHECK((jitter.median <= jitter.p99 && jitter.p99 == jitter.max && jitter.max >= 0.009));
   CHECK_THROWS_AS(td3::FixedRate(NAN), td3::Error);
 }
+
+TEST_CASE(
+    "a fixed rate prepares a runner before the deadline, but not in a cycle that is overdue") {
+  using namespace std::chrono;
+  struct {
+    int calls = 0;
+    void prepare() noexcept { ++calls; }
+  } runner;
+  td3::FixedRate rate(0.005);
+  const auto start = steady_clock::now();
+  std::uint64_t missed = rate.wait(runner);
+  CHECK(runner.calls == 2);
+  // A busy machine may wake it too late many times.
+  while (runner.calls < 6 && rate.jitter().cycles < 2000) missed += rate.wait(runner);
+  CHECK(runner.calls >= 6);
+  CHECK(steady_clock::now() - start >= milliseconds(5 * (rate.jitter().cycles - 1 + missed)));
+
+  const int before = runner.calls;
+  std::this_thread::sleep_for(milliseconds(20));
+  CHECK(rate.wait(runner) >= 2);
+  CHECK(runner.calls == before);
+}

@@ -14,8 +14,12 @@
 #include <fstream>
 #include <limits>
 
+#include "kernels/dispatch.hpp"
 #include "models.hpp"
+#include "runtime/native.hpp"
+#include "runtime/policy_file.hpp"
 #include "td3/runner.hpp"
+#include "weights/tolerance.hpp"
 
 namespace {
 volatile std::size_t heap_calls = 0;
@@ -100,6 +104,7 @@ Outcome step_many_times(const td3::Policy& policy) {
     for (int step = 0; step < steps; ++step) {
       observation[0] = step % 100 >= 90 ? std::numeric_limits<float>::quiet_NaN() : 0.5f;
       doubles[0] = step % 100 >= 90 ? 1e39 : 0.5;
+      if (step % 7 == 0) runner.prepare();
       good +=
           (step % 2 ? runner.step(doubles, wide_action, 0) : runner.step(observation, action, 0))
               .ok();
@@ -120,7 +125,10 @@ long faults_in_first_steps(const td3::Policy& policy) {
   test::Floats observation = test::upright(policy.contract(), 0.1f), action(policy.action_size());
   const long before = (page_faults(), page_faults());
   bool ok = true;
-  for (int step = 0; step < 100; ++step) ok &= runner.step(observation, action, 0).ok();
+  for (int step = 0; step < 100; ++step) {
+    if (step % 2) runner.prepare();
+    ok &= runner.step(observation, action, 0).ok();
+  }
   const long after = page_faults();
   REQUIRE(ok);
   return after - before;
@@ -175,6 +183,16 @@ TEST_CASE("R3: 100,000 steps, the first included, make no allocation and no syst
     CAPTURE(file);
     CHECK(step_many_times(td3::Policy::load(file)) == clean);
   }
+}
+
+TEST_CASE("steps with int8 weights make no allocation and no system call") {
+  std::mt19937 random(5);
+  const test::Network network({17, 130, 130, 6}, "Elu", random);
+  using namespace td3::detail;
+  const PolicyFile file(network.file);
+  auto plan = weights::rounded(file.make_plan(), kernels::Format::int8);
+  auto backend = std::make_shared<NativeBackend>(std::move(plan), kernels::choose(""));
+  CHECK(step_many_times(make_policy(file.contract(6), std::move(backend))) == clean);
 }
 
 TEST_CASE("each fault of a legged policy makes no allocation and no system call") {

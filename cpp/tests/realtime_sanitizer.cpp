@@ -16,6 +16,7 @@ void control(td3::Runner& runner, int step, const test::Floats& good, td3::Span<
   if (allocate) runner.observation()[0] = static_cast<float>(std::string(99, 'x').size());
   for (std::size_t i = 0; i < good.size(); ++i)
     runner.observation()[i] = step % 100 >= 90 ? NAN : good[i];
+  if (step % 3 == 0) runner.prepare();
   (void)runner.step(runner.observation(), action);
   if (step % 100 == 99) (void)runner.reset(action);
   (void)runner.counters();

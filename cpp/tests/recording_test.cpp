@@ -48,7 +48,7 @@ class FullDisk {
 
 TEST_CASE("a record that is overwritten while it is read is never taken for whole") {
   using namespace td3::detail;
-  Ring ring(Interface(amplifier().contract(), keeping(2)), 0);
+  Ring ring(Interface(amplifier().contract(), keeping(2)), 0, 2);
   std::atomic<bool> done{false};
   std::thread writer([&] {
     for (float n = 0; !done; n = n < 1e6f ? n + 1 : 0) {

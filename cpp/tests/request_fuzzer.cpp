@@ -63,7 +63,7 @@ void serve(std::string_view bytes) {
   Statistics statistics;
   try {
     while (const auto other =
-               session.answer_steps(*channel, contract, evaluate, *never, statistics))
+               session.answer_steps(*channel, contract, evaluate, evaluate, *never, statistics))
       channel->pop(*other);
   } catch (const ProtocolError&) {
   } catch (const Disconnected&) {

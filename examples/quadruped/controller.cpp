@@ -70,7 +70,7 @@ bool control(Robot& robot, td3::Runner& runner, double walk_seconds,
   enter(Mode::passive, "passive");
 
   for (td3::FixedRate rate(control_period);; ++calls) {
-    rate.wait();
+    rate.wait(runner);
     robot.read(now);
     const double seconds = static_cast<double>(calls) * control_period;
     if (mode == Mode::passive && seconds >= passive_seconds && is_lying_known) {

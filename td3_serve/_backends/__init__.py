@@ -8,6 +8,7 @@ from td3_serve._backends import onnx_runtime, torchscript
 from td3_serve._backends.loaded import Loaded
 from td3_serve._errors import PolicyError, listing
 from td3_serve._file_kinds import file_kind
+from td3_serve._tolerances import FLOAT32, Tolerances
 
 if TYPE_CHECKING:
     from td3_serve._tensors import Fill
@@ -25,7 +26,7 @@ def load(
     data: bytes,
     backend: str = "auto",
     instruction_set: str | None = None,
-    float16_tolerance: float | None = None,
+    tolerances: Tolerances = FLOAT32,
     gpu: int | None = None,
 ) -> Loaded:
     """Verify a policy file's bytes, and run its check vectors on the back end."""
@@ -33,9 +34,12 @@ def load(
         raise PolicyError(f"there is no back end {backend!r}; choose from {listing(NAMES)}")
     if instruction_set and gpu is not None:
         raise PolicyError("an instruction set is for the CPU, and the device is a GPU")
-    if instruction_set or float16_tolerance is not None:
+    formats = tolerances.given()
+    if "int8" in formats and gpu is not None:
+        raise PolicyError("int8 weights are for the CPU. On a GPU, use float16_tolerance")
+    if instruction_set or formats:
         if backend not in ("auto", "native"):
-            wanted = "an instruction set" if instruction_set else "float16 weights"
+            wanted = "an instruction set" if instruction_set else f"{min(formats)} weights"
             raise PolicyError(f"only the native back end takes {wanted}")
         backend = "native"
     if (kind := file_kind(data)) and kind.advice:
@@ -52,9 +56,9 @@ def load(
         return onnx_runtime.load(file, data, gpu)
     try:
         if gpu is not None:
-            core = _core.load_on_gpu(file, gpu, float16_tolerance)
+            core = _core.load_on_gpu(file, gpu, tolerances.float16_tolerance)
             return Loaded("native", core, make_fill=lambda: _native_fill(core))
-        return Loaded("native", file.load_native(instruction_set or "", float16_tolerance))
+        return Loaded("native", file.load_native(instruction_set or "", *tolerances))
     except _core.Unsupported as unsupported:
         if backend == "native":
             raise

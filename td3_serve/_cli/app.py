@@ -38,14 +38,18 @@ BackendOption = Annotated[
 DeviceOption = Annotated[
     str, typer.Option(help="cpu, cuda or cuda:N.", autocompletion=offering("cpu", "cuda"))
 ]
-Float16Option = Annotated[
-    float | None,
-    typer.Option(
-        "--float16-tolerance",
+
+
+def _tolerance_option(name: str) -> Any:
+    return typer.Option(
+        f"--{name}-tolerance",
         metavar="ERROR",
-        help="Use float16 weights, if the check vectors are then off by no more than this.",
-    ),
-]
+        help=f"Use {name} weights in each layer where no action is then off by more than this.",
+    )
+
+
+Float16Option = Annotated[float | None, _tolerance_option("float16")]
+Int8Option = Annotated[float | None, _tolerance_option("int8")]
 
 
 def print_json(document: Any) -> None:

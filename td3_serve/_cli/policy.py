@@ -10,6 +10,7 @@ from td3_serve._cli.app import (
     BackendOption,
     DeviceOption,
     Float16Option,
+    Int8Option,
     JsonOption,
     PolicyArgument,
     app,
@@ -22,6 +23,7 @@ def inspect(
     path: PolicyArgument,
     backend: BackendOption = "auto",
     float16: Float16Option = None,
+    int8: Int8Option = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a policy, and show its contract, layers and back end.
@@ -32,7 +34,7 @@ def inspect(
     from td3_serve._display import show_summary
     from td3_serve._summary import summarise
 
-    policy = td3_serve.Policy(path, backend, float16_tolerance=float16)
+    policy = td3_serve.Policy(path, backend, float16_tolerance=float16, int8_tolerance=int8)
     (print_json if as_json else show_summary)(summarise(policy))
 
 
@@ -53,6 +55,7 @@ def bench(
     device: DeviceOption = "cpu",
     instruction_set: Annotated[str | None, typer.Option(help="Force one, such as sse2.")] = None,
     float16: Float16Option = None,
+    int8: Int8Option = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure a step's latency on this machine, beside ONNX Runtime.
@@ -66,7 +69,12 @@ def bench(
     from td3_serve._display import show_latency
 
     policy = td3_serve.Policy(
-        path, backend, device, instruction_set=instruction_set, float16_tolerance=float16
+        path,
+        backend,
+        device,
+        instruction_set=instruction_set,
+        float16_tolerance=float16,
+        int8_tolerance=int8,
     )
     rows = read_observations(observations, policy.contract) if observations else None
     (print_json if as_json else show_latency)(measure(policy, rows, steps, rate))

@@ -12,6 +12,7 @@ from td3_serve._cli.app import (
     BackendOption,
     Float16Option,
     ForceOption,
+    Int8Option,
     JsonOption,
     PolicyArgument,
     app,
@@ -37,6 +38,7 @@ def replay(
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any finding.")] = False,
     backend: BackendOption = "auto",
     float16: Float16Option = None,
+    int8: Int8Option = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,7 +51,7 @@ def replay(
     from td3_serve._outputs import descriptor_of
     from td3_serve._replay import replay
 
-    policy = td3_serve.Policy(path, backend, float16_tolerance=float16)
+    policy = td3_serve.Policy(path, backend, float16_tolerance=float16, int8_tolerance=int8)
     report = replay(
         policy, log, output=output, reference=reference, tolerance=tolerance, plot=plot, force=force
     )

@@ -11,6 +11,7 @@ from td3_serve._cli.app import (
     BackendOption,
     DeviceOption,
     Float16Option,
+    Int8Option,
     app,
 )
 from td3_serve._limits import Limits
@@ -37,6 +38,7 @@ def serve(
     backend: BackendOption = "auto",
     device: DeviceOption = "cpu",
     float16: Float16Option = None,
+    int8: Int8Option = None,
     token_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Ask for this token. Default: $TD3_TOKEN")
     ] = None,
@@ -73,7 +75,9 @@ def serve(
         lambda: Server(
             # One thread for a batch leaves the other processors to the steps.
             [
-                td3_serve.Policy(path, backend, device, float16_tolerance=float16, threads=1)
+                td3_serve.Policy(
+                    path, backend, device, float16_tolerance=float16, int8_tolerance=int8, threads=1
+                )
                 for path in paths
             ],
             *(listen or ()),

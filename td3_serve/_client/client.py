@@ -218,7 +218,7 @@ class Client(Guarded):
             return False
         self._followed.add(contract.checksum)
         self._contract = contract
-        self._prepare()
+        self._make_request()
         return True
 
     def _after_miss(self) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from td3_serve._cli.app import ForceOption, app
+from td3_serve._cli.app import ForceOption, Int8Option, app
 from td3_train._cli.options import ActorOption, CheckpointOption, Source
 
 
@@ -36,6 +36,7 @@ def export(
             help="Put this string in the file, though it may be a secret. Repeatable.",
         ),
     ] = None,
+    int8: Int8Option = None,
     force: ForceOption = False,
 ) -> None:
     """Write a policy file: ONNX, TorchScript, or a C header.
@@ -55,6 +56,7 @@ def export(
             static=static,
             prefix=prefix,
             keep=keep or (),
+            int8_tolerance=int8,
             force=force,
         )
     )

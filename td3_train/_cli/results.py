@@ -10,6 +10,7 @@ from td3_serve._cli.app import (
     DeviceOption,
     Float16Option,
     ForceOption,
+    Int8Option,
     JsonOption,
     app,
     print_json,
@@ -63,6 +64,7 @@ def evaluate(
     backend: BackendOption = "auto",
     device: DeviceOption = "cpu",
     float16: Float16Option = None,
+    int8: Int8Option = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help=".mp4, .webm or .gif")] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the first episode: .png, .svg or .pdf")
@@ -96,6 +98,7 @@ def evaluate(
             backend=backend,
             device=device,
             float16_tolerance=float16,
+            int8_tolerance=int8,
             video=video,
             plot=plot,
             force=force,

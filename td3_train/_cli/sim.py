@@ -6,9 +6,18 @@ from typing import Annotated
 
 import typer
 
-from td3_serve._cli.app import ForceOption, JsonOption, PolicyArgument, app, print_json
+from td3_serve._cli.app import (
+    Float16Option,
+    ForceOption,
+    Int8Option,
+    JsonOption,
+    PolicyArgument,
+    app,
+    print_json,
+)
 from td3_serve._errors import UsageError
 from td3_serve._libraries import require
+from td3_serve._tolerances import Tolerances
 
 
 def _velocity(text: str) -> tuple[float, ...]:
@@ -49,6 +58,8 @@ def sim(
     view: Annotated[
         bool, typer.Option("--view", help="Open a window, and steer with the arrow keys.")
     ] = False,
+    float16: Float16Option = None,
+    int8: Int8Option = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -72,6 +83,7 @@ def sim(
         record=record,
         video=video,
         view=view,
+        tolerances=Tolerances(float16, int8),
         force=force,
     )
     if as_json:

@@ -13,6 +13,7 @@ import gymnasium
 from td3_serve import Policy, _devices as devices
 from td3_serve._errors import Td3Error, UsageError
 from td3_serve._outputs import Output, expect_distinct
+from td3_serve._tolerances import FLOAT32, Tolerances
 from td3_train._actor.trained import chosen_actor
 from td3_train._envs.batch import EnvBatch
 from td3_train._envs.facts import read_facts
@@ -73,7 +74,7 @@ def _subject(
     actor: str,
     backend: str,
     device: str,
-    float16: float | None,
+    tolerances: Tolerances,
 ) -> Subject:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if isinstance(source, Policy) or (path and not run_folder.is_training_output(path)):
@@ -82,10 +83,10 @@ def _subject(
                 "--checkpoint and --actor choose within a run, and this is a policy file"
             )
         return PolicySubject(
-            Policy(path, backend, device, float16_tolerance=float16) if path else source
+            Policy(path, backend, device, **tolerances._asdict()) if path else source
         )
-    if float16 is not None:
-        raise UsageError("--float16-tolerance is for a policy file. Export the run first")
+    for name in tolerances.given():
+        raise UsageError(f"--{name}-tolerance is for a policy file. Export the run first")
     if path:
         return RunSubject(*chosen_actor(path, checkpoint, actor), device, path)
     from td3_train._agent.agent import Agent, actor_of
@@ -177,6 +178,7 @@ def evaluate_and_report(
     backend: str = "auto",
     device: str = "cpu",
     float16_tolerance: float | None = None,
+    int8_tolerance: float | None = None,
     video: str | os.PathLike[str] | None = None,
     plot: str | os.PathLike[str] | None = None,
     force: bool = False,
@@ -190,7 +192,8 @@ def evaluate_and_report(
     expect_distinct(film, picture)
     gpu = devices.gpu_named(device)
     device = "cpu" if gpu is None else f"cuda:{gpu}"
-    subjects = [_subject(source, checkpoint, actor, backend, device, float16_tolerance)]
+    tolerances = Tolerances(float16_tolerance, int8_tolerance)
+    subjects = [_subject(source, checkpoint, actor, backend, device, tolerances)]
     names = [_name(source)] if against is None else [_name(source), _name(against)]
     if len(set(names)) < len(names):
         names[1] += " (against)"
@@ -199,7 +202,7 @@ def evaluate_and_report(
     with _about(abouts[-1]):
         function = _function_in(against)
         if against is not None and function is None:
-            subjects.append(_subject(against, None, "main", backend, device, None))
+            subjects.append(_subject(against, None, "main", backend, device, FLOAT32))
     kwargs = dict(env_kwargs or {})
     if env is None or isinstance(env, str):
         env, kwargs = _choose_env(next((s for s in subjects if s.env), subjects[0]), env, kwargs)

@@ -19,6 +19,18 @@ _HELPERS = {
     "modulo": "(float x, float y) { x = fmodf(x, y); "
     "return x != 0 && (x < 0) != (y < 0) ? x + y : x; }",
 }
+# As cpp/src/kernels/int8.hpp does it, but a processor that multiplies 32 bits needs no digits.
+_INT8_BLOCK = 1024
+_QUANTIZE = """static inline float @_quantize(const float *in, long count, int16_t *whole) {
+  float largest = 1e-30f, factor;
+  if (!@_all_finite(in, count)) return NAN;
+  for (long k = 0; k < count; ++k) largest = fabsf(in[k]) > largest ? fabsf(in[k]) : largest;
+  factor = 8191 / largest;
+  for (long k = 0; k < count; ++k) {
+    whole[k] = (int16_t)(in[k] * factor + (in[k] < 0 ? -0.5f : 0.5f));
+  }
+  return largest / 8191;
+}"""
 _REDUCTIONS = {
     "sum": ("0", "all + x"),
     "mean": ("0", "all + x"),
@@ -44,13 +56,14 @@ class Tables:
         self.bytes = 0
         self._names: dict[bytes, str] = {}
 
-    def declare(self, name: str, kind: str, items: Sequence[str]) -> str:
+    def declare(self, name: str, kind: str, items: Sequence[str], width: int = 4) -> str:
+        """`width` is an item's bytes. A pointer has four on a microcontroller."""
         rows = (", ".join(items[i : i + 6]) for i in range(0, len(items), 6))
         body = "".join(f"  {row},\n" for row in rows)
         self.declarations.append(
             f"static {kind} @_{name}[{len(items)}] TD3_MAYBE_UNUSED = {{\n{body}}};"
         )
-        self.bytes += len(items) * 4  # also a pointer's size on a microcontroller
+        self.bytes += len(items) * width
         return f"@_{name}"
 
     def floats(self, values: Any, name: str | None = None) -> str:
@@ -60,6 +73,13 @@ class Tables:
             self._names[key] = self.declare(
                 name or f"table{len(self.declarations)}", "const float", items
             )
+        return self._names[key]
+
+    def int8(self, values: Any) -> str:
+        key = b"int8" + np.asarray(values, np.float32).tobytes()
+        if key not in self._names:
+            items, name = [str(int(v)) for v in np.ravel(values)], f"table{len(self.declarations)}"
+            self._names[key] = self.declare(name, "const int8_t", items, width=1)
         return self._names[key]
 
 
@@ -94,6 +114,8 @@ class Program:
         self._plan, self._tables = plan, tables
         self._places, self.work_size = _places(plan)
         self.helpers: dict[str, str] = {}
+        # Of the array `whole`, for an int8 layer's inputs.
+        self.whole_size = 0
         self.lines = [
             line for step in plan["steps"] for line in getattr(self, f"_{step['kind']}")(step)
         ]
@@ -144,6 +166,9 @@ class Program:
     def _dense(self, step: Step) -> Iterator[str]:
         outputs = len(step["bias"])
         by_output = step["weights"].reshape(-1, outputs).T
+        if step["format"] == "int8":
+            yield from self._int8_dense(step, by_output)
+            return
         inputs, weights = by_output.shape[1], self._tables.floats(by_output)
         yield f"for (long i = 0; i < {self._size(step)}; ++i) {{"
         yield f"  const float *in = {self._array(step['inputs'][0])} + i / {outputs} * {inputs};"
@@ -153,6 +178,32 @@ class Program:
         yield f"  x += {self._tables.floats(step['bias'])}[i % {outputs}];"
         result = self._function(step["activation"]) if step["activation"] else "x"
         yield f"  {self._array(step['output'])}[i] = {result};"
+        yield "}"
+
+    def _int8_dense(self, step: Step, by_output: Any) -> Iterator[str]:
+        (outputs, inputs), tables = by_output.shape, self._tables
+        block = min(inputs, _INT8_BLOCK)
+        self.helpers["quantize"], self.whole_size = _QUANTIZE, max(self.whole_size, block)
+        yield f"for (long row = 0; row < {step['rows']}; ++row) {{"
+        yield f"  const float *in = {self._array(step['inputs'][0])} + row * {inputs};"
+        yield "  int16_t *whole = runner->whole;"
+        yield f"  float *out = {self._array(step['output'])} + row * {outputs};"
+        yield f"  for (long i = 0; i < {outputs}; ++i) out[i] = {tables.floats(step['bias'])}[i];"
+        yield f"  for (long first = 0; first < {inputs}; first += {block}) {{"
+        yield f"    const long count = {inputs} - first < {block} ? {inputs} - first : {block};"
+        yield "    const float scale = @_quantize(in + first, count, whole);"
+        yield f"    for (long i = 0; i < {outputs}; ++i) {{"
+        yield f"      const int8_t *weights = {tables.int8(by_output)} + i * {inputs} + first;"
+        yield "      int32_t sum = 0;"
+        yield "      for (long k = 0; k < count; ++k) sum += (int32_t)weights[k] * whole[k];"
+        yield f"      out[i] += (float)sum * {tables.floats(step['scales'])}[i] * scale;"
+        yield "    }"
+        yield "  }"
+        if step["activation"]:
+            yield f"  for (long i = 0; i < {outputs}; ++i) {{"
+            yield "    const float x = out[i];"
+            yield f"    out[i] = {self._function(step['activation'])};"
+            yield "  }"
         yield "}"
 
     def _copy(self, step: Step) -> Iterator[str]:

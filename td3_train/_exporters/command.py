@@ -13,6 +13,7 @@ from td3_serve import Policy, _backends as backends, _core
 from td3_serve._errors import PolicyError, UsageError, listing
 from td3_serve._guard_summary import guard_summary
 from td3_serve._outputs import Output
+from td3_serve._tolerances import Tolerances
 from td3_train._actor.diagnosis import diagnose
 from td3_train._actor.trained import TrainedActor, chosen_actor
 from td3_train._agent.agent import Agent, actor_of, checkpoint_of
@@ -110,6 +111,7 @@ def export(
     static: bool = False,
     prefix: str | None = None,
     keep: Collection[str] = (),
+    int8_tolerance: float | None = None,
     force: bool = False,
 ) -> Path:
     """Do what `td3 export` does. The extension of `output` chooses ONNX, TorchScript or C.
@@ -122,6 +124,11 @@ def export(
         raise UsageError(f"the output's name must end in .onnx, .pt or .h, unlike {output}")
     if prefix is not None and kind != ".h":
         raise UsageError("--prefix is for the symbols of a .h file")
+    if Tolerances(int8_tolerance=int8_tolerance).given() and kind != ".h":
+        raise UsageError(
+            "--int8-tolerance is for a .h file here. Other files keep float32 weights: give the "
+            "tolerance where you load them"
+        )
     keep = [keep] if isinstance(keep, str) else keep
     inputs = [None if isinstance(source, Agent) else source]
     inputs += [spec] if isinstance(spec, str | os.PathLike) else []
@@ -163,7 +170,10 @@ def export(
     except (_core.Error, PolicyError) as error:
         raise PolicyError(f"{output} was not written, since it would not load: {error}") from None
     if kind == ".h":
-        header = to_header(model, prefix_from(output.stem) if prefix is None else prefix)
+        prefix = prefix_from(output.stem) if prefix is None else prefix
+        header = to_header(model, prefix, int8_tolerance)
+        if header.int8_error is not None:
+            say(f"With int8 weights, actions were off by up to {header.int8_error:.2g}")
         data = header.text.encode()
         say(
             f"Flash: {header.constant_bytes:,} bytes of constants, and a few KB of code. "

@@ -9,9 +9,13 @@ import numpy as np
 import onnx
 
 from td3_serve import _core
-from td3_serve._errors import UsageError
+from td3_serve._errors import PolicyError, UsageError
 from td3_train._exporters.c_plan import Program, Tables, literal
 from td3_train._exporters.header_guard import guard_bytes, guard_tables
+
+# Two processors may round an int8 layer's input to neighbouring numbers. Those have 64 times as
+# many steps as the weights, so that makes up far less than this share of the whole error.
+_INPUT_ROUNDING = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Header:
     text: str
     constant_bytes: int
     runner_bytes: int
+    # The most that an action was off in the trials of int8 weights, if it has those.
+    int8_error: float | None
 
 
 def prefix_from(stem: str) -> str:
@@ -54,22 +60,38 @@ def _contract_tables(contract: _core.Contract, tables: Tables) -> None:
         ends = getattr(contract, f"observation_{name}")
         tables.floats(np.clip(ends, -largest, largest), name)
     tables.floats(contract.check_observations, "check_observations")
-    tables.floats(contract.check_actions, "check_actions")
-    tables.floats(contract.tolerance, "check_tolerance")
 
 
-def to_header(model: onnx.ModelProto, prefix: str) -> Header:
+def _check_tables(contract: _core.Contract, int8: _core.Policy | None, tables: Tables) -> None:
+    """With int8 weights, the self-test expects the actions that the runner has with them."""
+    actions, tolerance = contract.check_actions.copy(), contract.tolerance
+    if int8:
+        evaluator, size = _core.Evaluator(int8), contract.action_size
+        reply = np.zeros(size + contract.state_size, np.float32)
+        for action, observation in zip(actions, contract.check_observations, strict=True):
+            evaluator.answer(np.concatenate([observation, reply[size:]]), reply)
+            action[:] = reply[:size]
+        tolerance = tolerance + _INPUT_ROUNDING * int8.check_error
+    tables.floats(actions, "check_actions")
+    tables.floats(tolerance, "check_tolerance")
+
+
+def to_header(model: onnx.ModelProto, prefix: str, int8_tolerance: float | None = None) -> Header:
     """`model` is a sealed policy."""
     if not re.fullmatch(r"[A-Za-z_]\w*", prefix, re.ASCII):
         raise UsageError(f"the prefix must be a C name of letters, digits and _, unlike {prefix!r}")
     file = _core.PolicyFile(model.SerializeToString())
     try:
-        plan = file.plan()
+        plan = file.plan(int8_tolerance)
     except _core.Unsupported as error:
         raise UsageError(f"a header has only the native operators, and {error}") from None
+    except _core.Error as error:
+        raise PolicyError(str(error)) from None
+    int8 = None if int8_tolerance is None else file.load_native("", None, int8_tolerance)
     contract = file.contract(plan["sizes"][plan["action"]])
     tables = Tables()
     _contract_tables(contract, tables)
+    _check_tables(contract, int8, tables)
     program = Program(plan, tables)
     state_room = max(contract.state_size, 1)  # C has no empty arrays
     numbers = guard_tables(contract, tables)
@@ -81,12 +103,13 @@ def to_header(model: onnx.ModelProto, prefix: str) -> Header:
         PREFIX=prefix.upper(),
         checksum=contract.checksum,
         # Two policies under one prefix then clash, where a common guard would hide the second.
-        guard=f"TD3_{prefix}_{contract.checksum.partition(':')[2]}_H",
+        guard=f"TD3_{prefix}_{contract.checksum.partition(':')[2]}{'_INT8' * bool(int8)}_H",
         observations=contract.observation_size,
         actions=contract.action_size,
         state=contract.state_size,
         state_room=state_room,
         work=program.work_size,
+        whole=program.whole_size,
         period=literal(contract.period or 0),
         has_space=int(
             np.isfinite([contract.observation_space_low, contract.observation_space_high]).any()
@@ -99,4 +122,6 @@ def to_header(model: onnx.ModelProto, prefix: str) -> Header:
         next_state=program.next_state,
     )
     runner_bytes = 4 * (state_room + program.work_size) + guard_bytes(contract, numbers)
-    return Header(text.replace("@", prefix), tables.bytes, runner_bytes)
+    runner_bytes += -(-program.whole_size // 2) * 4
+    seen = int8.check_error if int8 else None
+    return Header(text.replace("@", prefix), tables.bytes, runner_bytes, seen)

@@ -13,6 +13,7 @@ from td3_serve import Policy, Recorder, Runner
 from td3_serve._errors import RecordingError, UsageError
 from td3_serve._files import replacing
 from td3_serve._outputs import Output
+from td3_serve._tolerances import Tolerances
 from td3_train._sim.film import filming
 from td3_train._sim.rehearsal import PUSH_SECONDS, Plan, Rehearsal, Watcher
 from td3_train._sim.report import Report, command_cuts, takes_command
@@ -78,6 +79,7 @@ def simulate(
     record: Path | None,
     video: Path | None,
     view: bool,
+    tolerances: Tolerances,
     force: bool,
 ) -> Report:
     if mujoco.mj_version() < _OLDEST_MUJOCO:
@@ -86,7 +88,7 @@ def simulate(
     film = Output(video, "video", inputs=[policy_path, model_path], force=force) if video else None
     if record:
         _check_recording(record, force)
-    policy = Policy(policy_path)
+    policy = Policy(policy_path, **tolerances._asdict())
     robot = Robot(model_path, policy.contract, seed, is_drawn=bool(video or view))
     if command and any(command) and not takes_command(policy):
         raise UsageError(

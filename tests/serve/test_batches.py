@@ -5,10 +5,10 @@ import threading
 
 import numpy as np
 import pytest
-from graphs import episode, nodes_of, normal, onnx_model, saved
+from graphs import episode, imported, nodes_of, normal, onnx_model, plain_actions, saved
 from programs import output_of
 
-from td3_serve import Policy
+from td3_serve import Policy, instruction_sets
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_other_threads_run_meanwhile(wide):
 def test_a_fork_right_after_a_batch_works_and_no_thread_stays(wide):
     script = """
 import os, sys, time, numpy as np
-from td3_serve import Policy
+from td3_serve import Policy, instruction_sets
 policy, rows = Policy(sys.argv[1], threads=2), np.ones((500, 9), np.float32)
 threads = lambda: len(os.listdir("/proc/self/task"))
 before = threads()
@@ -69,3 +69,19 @@ while threads() > before:
 print("ok")
 """
     assert output_of(sys.executable, "-W", "ignore", "-c", script, wide) == "ok\n"
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize(("filters", "side"), [(1, 4), (5, 7), (16, 11), (33, 9), (70, 13)])
+def test_windows_that_are_read_in_place_give_the_convolution(
+    tmp_path, instruction_set, filters, side
+):
+    nodes = nodes_of(("c = Conv x w b", {"strides": [2, 1], "dilations": [1, 2]}), "y = Relu c")
+    weights = {"w": np.float32(np.float16(normal(filters, 3, 2, 2))), "b": normal(filters)}
+    model = onnx_model(nodes, {"x": [1, 3, side, side]}, {"y": None}, weights)
+    path, rows = imported(saved(model, tmp_path / "m.onnx")).path, normal(7, 3 * side * side)
+    for tolerance in (None, 1):
+        policy = Policy(path, instruction_set=instruction_set, float16_tolerance=tolerance)
+        assert policy._loaded.core.layers[0].startswith("Dense")
+        np.testing.assert_allclose(policy(rows), plain_actions(path, rows), atol=1e-5)
+        np.testing.assert_array_equal(policy(rows), episode(policy, rows))

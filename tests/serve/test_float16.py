@@ -42,17 +42,16 @@ def test_each_weight_is_rounded_as_numpy_rounds_it(tmp_path, instruction_set, ou
     np.testing.assert_array_equal(policy(one_hot), weights.astype(np.float16))
 
 
-def test_loading_fails_just_where_the_check_vectors_exceed_the_tolerance(tmp_path):
+def test_loading_fails_just_where_the_error_that_was_seen_exceeds_the_tolerance(tmp_path):
     weights = normal(30, 50)
     path = linear(tmp_path, weights)
-    contract = Policy(path).contract
+    contract, error = Policy(path).contract, Policy(path, float16_tolerance=1).check_error
     rounded = contract.check_observations @ weights.astype(np.float16).astype(float)
-    error = np.abs(rounded - contract.check_actions).max()
-    assert error > 100 * Policy(path).check_error
+    assert error > np.abs(rounded - contract.check_actions).max() > 100 * Policy(path).check_error
 
-    assert Policy(path, float16_tolerance=1.02 * error).check_error == pytest.approx(error, 0.01)
-    with pytest.raises(PolicyError, match=f"off by up to {error:.5f}"[:-1]):
-        Policy(path, float16_tolerance=0.98 * error)
+    assert Policy(path, float16_tolerance=error).check_error == error
+    with pytest.raises(PolicyError, match=f"off by up to {error:.3g}"):
+        Policy(path, float16_tolerance=0.999 * error)
 
 
 @pytest.mark.parametrize("tolerance", [0, -1, np.nan, np.inf])

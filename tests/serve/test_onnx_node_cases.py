@@ -7,7 +7,6 @@ are constants. The guard passes no NaN or infinity, so those travel as quotients
 import functools
 import re
 import warnings
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -131,8 +130,10 @@ def run_case(case, inputs, live, kernels):
         helper.make_graph(wrapper.nodes, "case", *ports, wrapper.constants), opset_imports=opsets
     )
     file = _core.PolicyFile(model.SerializeToString())
-    load = file.load_native if isinstance(kernels, str) else partial(_core.load_on_gpu, file)
-    policy = load(kernels, None)
+    if isinstance(kernels, str):
+        policy = file.load_native(kernels, None, None)
+    else:
+        policy = _core.load_on_gpu(file, kernels, None)
     reply = np.zeros(policy.contract.action_size, np.float32)
     assert _core.Evaluator(policy).answer(np.float32(wrapper.observation), reply).ok
     return reply[:-size]

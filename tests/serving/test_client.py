@@ -28,6 +28,7 @@ from servers import (
 )
 
 from td3_serve import Client, Fault, Policy, PolicyError, Runner, StepError, read_recording
+from td3_serve.realtime import FixedRate
 from td3_serve.server import Limits, Server
 from td3_train import export
 
@@ -324,3 +325,18 @@ def test_a_client_that_repeats_its_action_does_not_ask(summers, url):
             np.testing.assert_array_equal(client.step(row), local.step(row))
         statistics = server._service.catalog.find(None).statistics.values()
         assert sum(sum(each.buckets) for each in statistics) == 3
+
+
+def test_preparing_changes_no_action_and_needs_no_server(summers, url):
+    with Server(summers[1], url) as server:
+        client, rate = Client(server.urls[0], PATIENCE), FixedRate(0.001)
+        for count in range(1, 30):
+            rate.wait(client)
+            client.send([1, 2, 3])
+            client.prepare()
+            assert client.collect().tolist() == [count, 2 * count, 3 * count]
+            client.prepare()
+    with client:
+        for _ in range(3):
+            client.prepare()
+        assert (client.counters.steps, client.status.ok) == (29, True)

@@ -146,3 +146,10 @@ def test_connections_past_the_limit_are_told_so(policy_file, url):
                 Client(served)
             assert first.step([1, 0, 0]).shape == (1,)
         eventually(admitted)
+
+
+def test_a_request_to_prepare_gets_no_reply(served):
+    with connect(served) as connection:
+        checksum = greet(connection)
+        connection.sendall(frame(8, 1, checksum) + frame(STEP, 2, checksum, bytes(12)))
+        assert read_frame(connection)[:2] == (ACTION, 2)

@@ -165,3 +165,11 @@ def test_a_mistake_in_the_spec_never_gives_a_clean_report(walkers, walk, command
     result = walk(name, "0.5,0,0", "--seconds", 5, policy="wrong.onnx")
     assert result.followed is False
     assert result.status == 1 or result.velocity_error > 0.2
+
+
+@pytest.mark.parametrize("name", WALKS)
+def test_a_robot_walks_as_far_with_int8_weights(walk, name):
+    exact, rounded = (walk(name, "0.5,0,0", *int8) for int8 in ((), ("--int8-tolerance", 100)))
+    assert (rounded.status, rounded.fell_at, rounded.faults) == (0, None, 0)
+    assert rounded.distance != exact.distance
+    assert rounded.distance == pytest.approx(exact.distance, rel=0.03)

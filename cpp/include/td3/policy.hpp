@@ -17,7 +17,8 @@ class Policy;
 
 namespace detail {
 class Backend;
-Policy make_policy(Contract, std::shared_ptr<const Backend>, std::optional<double>);
+struct Rounding;
+Policy make_policy(Contract, std::shared_ptr<const Backend>, const std::optional<Rounding>&);
 const Backend& backend_of(const Policy&) noexcept;
 }  // namespace detail
 
@@ -27,9 +28,10 @@ struct PolicyOptions {
   /// Gives a graph that the native plan lacks to ONNX Runtime, in a build that has it.
   /// Its steps are guarded alike, but are not real-time.
   bool allow_onnxruntime = false;
-  /// Rounds the dense layers' weights to float16, which halves what a step reads. Loading fails
-  /// if an action of the check vectors is then off by more than this, in the action's own units.
-  std::optional<double> float16_tolerance = std::nullopt;
+  /// Either one rounds the dense layers' weights, so that a step reads a half or a quarter as much.
+  /// Loading tries them on thousands of observations, and keeps a layer in float32 where an action
+  /// would be off by more than this, in the action's own units. It fails if no layer is left.
+  std::optional<double> float16_tolerance = std::nullopt, int8_tolerance = std::nullopt;
 };
 
 /// The instruction sets that both this build and this processor have, fastest first.
@@ -57,15 +59,16 @@ class Policy {
   /// Whether its steps are free of allocations, locks and system calls: native ones on the CPU.
   bool is_real_time() const noexcept { return is_real_time_; }
 
-  /// The most that an action was off in the check vectors, when it loaded. NaN if none were run.
+  /// The most that an action was off when it loaded: in the check vectors, and with rounded weights
+  /// also in their trials. NaN if none were run.
   double check_error() const noexcept { return check_error_; }
 
  private:
   friend Policy detail::make_policy(Contract, std::shared_ptr<const detail::Backend>,
-                                    std::optional<double>);
+                                    const std::optional<detail::Rounding>&);
   friend const detail::Backend& detail::backend_of(const Policy&) noexcept;
   Policy(Contract contract, std::shared_ptr<const detail::Backend> backend,
-         std::optional<double> tolerance);
+         const std::optional<detail::Rounding>& rounding);
 
   std::shared_ptr<const Contract> contract_;
   std::shared_ptr<const detail::Backend> backend_;

@@ -37,9 +37,31 @@ class FixedRate {
   /// an overrun it does not catch up, and returns how many deadlines it left out.
   std::uint64_t wait() noexcept;
 
+  /// The same, but it wakes early enough to call `runner.prepare()`, and then spins, since another
+  /// sleep could lose the caches again. A second call, just before the deadline, brings back what
+  /// others have evicted since. It learns how long these take, and leaves out one that it has no
+  /// time for.
+  template <class Runner>
+  std::uint64_t wait(Runner& runner) noexcept(noexcept(runner.prepare())) {
+    for (int call = 0; call < 2 && await_call(call); ++call) {
+      runner.prepare();
+      end_call(call);
+    }
+    return spin();
+  }
+
   Jitter jitter() const noexcept;
 
  private:
+  std::int64_t deadline() const noexcept;
+  /// Whether there is time for that call of prepare().
+  bool await_call(int call) noexcept;
+  void end_call(int call) noexcept;
+  std::uint64_t spin() noexcept;
+  std::uint64_t begin_cycle(std::int64_t time) noexcept;
+
+  /// In nanoseconds: when the present call began, what each takes, and what waking up may take.
+  std::int64_t called_ = 0, costs_[2] = {}, margin_ = 200'000;
   double period_, latest_ = 0;
   std::int64_t start_ = 0;
   std::uint64_t cycles_ = 0, missed_ = 0;

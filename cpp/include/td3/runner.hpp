@@ -68,7 +68,8 @@ struct RunnerOptions {
   std::vector<float> max_change;
   /// Seconds over which the action goes from the pose to the policy's, after a reset or a swap.
   double blend_time = 0;
-  /// Seconds between two calls of step(). The policy's period must be a whole multiple of it.
+  /// Seconds between two calls of step(). The policy's period must be a whole multiple of it. The
+  /// last call before the policy is due then calls prepare(), unless the caller does.
   std::optional<double> control_period;
 
   /// The caller's own order. Among the observations, a term's name stands for its elements.
@@ -138,6 +139,12 @@ class Runner {
                             double age_seconds = no_age) noexcept {
     return step_doubles(observation, action, age_seconds);
   }
+
+  /// Real-time, and optional. Call it shortly before the observation arrives, so that the step is
+  /// quick although the thread has slept: it brings the step's code, weights and buffers back into
+  /// the caches, and computes what depends only on the policy's memory. No action changes by a bit,
+  /// whatever comes between the two calls. It does nothing for a policy that is not real-time.
+  void prepare() noexcept;
 
   /// Real-time. Clears the policy's memory, the held action and the latch. The change limit and the
   /// blend then start from the observed joint positions, or else from the safe action.

@@ -117,9 +117,11 @@ td3_policy* td3_policy_load(const char* path);
 /* `flags` is 0 or TD3_ALLOW_ONNXRUNTIME. */
 td3_policy* td3_policy_load_with(const char* path, uint32_t flags);
 td3_policy* td3_policy_from_bytes(const void* bytes, size_t size, uint32_t flags);
-/* With float16 weights, if its check vectors are then off by no more than `tolerance`. */
+/* With float16 or int8 weights in each layer that leaves the actions within `tolerance`. */
 td3_policy* td3_policy_load_float16(const char* path, double tolerance);
 td3_policy* td3_policy_from_bytes_float16(const void* bytes, size_t size, double tolerance);
+td3_policy* td3_policy_load_int8(const char* path, double tolerance);
+td3_policy* td3_policy_from_bytes_int8(const void* bytes, size_t size, double tolerance);
 /* Runners keep what they need, so it may be freed before them. */
 void td3_policy_free(td3_policy* policy);
 
@@ -147,6 +149,8 @@ td3_status td3_runner_step(td3_runner* runner, const float* observation, size_t 
 td3_status td3_runner_step_doubles(td3_runner* runner, const double* observation,
                                    size_t observation_size, double* action, size_t action_size,
                                    double age_seconds);
+/* Real-time, and optional: call it shortly before a step, to make that quicker. */
+void td3_runner_prepare(td3_runner* runner);
 /* Real-time, so it leaves no message. `pose` may be NULL. Returns -1 if it does not fit. */
 int td3_runner_reset(td3_runner* runner, const float* pose, size_t size);
 /* Real-time, from any thread or signal handler. */
@@ -175,6 +179,8 @@ int td3_set_affinity(const int* processors, size_t count);
 
 td3_rate* td3_rate_create(double period);
 uint64_t td3_rate_wait(td3_rate* rate);
+/* The same, but it wakes a little early and calls td3_runner_prepare(). */
+uint64_t td3_rate_wait_prepared(td3_rate* rate, td3_runner* runner);
 td3_jitter td3_rate_jitter(const td3_rate* rate);
 void td3_rate_free(td3_rate* rate);
 

@@ -51,15 +51,14 @@ Batch CudaBackend::Layout::at(void* memory, std::size_t rows) const {
   return {start, start + rows * observation, actions, actions + rows * action, rows};
 }
 
-CudaBackend::CudaBackend(const Device& device, const plan::Plan& plan, const Contract& contract,
-                         bool half)
+CudaBackend::CudaBackend(const Device& device, const plan::Plan& plan, const Contract& contract)
     : device_(device),
       layout_{contract.observation_size, contract.state_size, contract.action_size},
       layers_(plan::describe(plan)),
       step_rows_(layout_.rows_in(most_pinned_floats, most_step_rows)),
       joiner_(contract, step_rows_, [this](const Batch& batch) { run_steps(batch); }),
       batch_rows_(layout_.rows_in(most_pinned_floats, most_batch_rows)) {
-  const Program program = compile(plan, contract, half);
+  const Program program = compile(plan, contract);
   const Current current(device);
   release_unused(device);
   step_stream_ = make_stream(device, true);

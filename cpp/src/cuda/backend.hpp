@@ -11,7 +11,7 @@ namespace td3::detail::cuda {
 
 class CudaBackend final : public Backend, public std::enable_shared_from_this<CudaBackend> {
  public:
-  CudaBackend(const Device& device, const plan::Plan& plan, const Contract& contract, bool half);
+  CudaBackend(const Device& device, const plan::Plan& plan, const Contract& contract);
 
   /// Steps that arrive together share a launch. Each has a block of its own, so its action does not
   /// depend on the others.

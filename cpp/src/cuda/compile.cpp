@@ -4,8 +4,8 @@
 #include <cstring>
 #include <map>
 
-#include "runtime/packing.hpp"
 #include "td3/error.hpp"
+#include "weights/formats.hpp"
 
 namespace td3::detail::cuda {
 namespace {
@@ -47,8 +47,7 @@ class Room {
 
 class Compiler {
  public:
-  Compiler(const plan::Plan& plan, bool half)
-      : plan_(plan), half_(half), places_(plan.buffers.size()) {}
+  explicit Compiler(const plan::Plan& plan) : plan_(plan), places_(plan.buffers.size()) {}
 
   Program run(const Contract& contract) {
     std::vector<std::size_t> last_read(plan_.buffers.size());
@@ -103,9 +102,9 @@ class Compiler {
     kernels::DenseLayer layer{};
     layer.inputs = dense.inputs;
     layer.width = layer.panel = width;
-    layer.half = half_;
-    entry->second = store({}, packed_size(layer));
-    pack(dense, layer, columns_per_thread, half_, program_.constants.data() + entry->second);
+    const weights::FormatInfo& format = weights::info(dense.format);
+    entry->second = store({}, format.packed_size(layer));
+    format.pack(dense, layer, program_.constants.data() + entry->second);
     return entry->second;
   }
 
@@ -142,7 +141,7 @@ class Compiler {
     to.columns = counted(dense.outputs);
     to.table = store_weights(dense, width);
     to.bias = store(dense.bias, width);
-    to.half = half_;
+    to.format = dense.format;
     to.relu = dense.activation && dense.activation->op == plan::Op::Relu;
     program_.products += dense.rows * dense.inputs * dense.outputs;
     emit(Kind::dense, to);
@@ -188,7 +187,6 @@ class Compiler {
   }
 
   const plan::Plan& plan_;
-  bool half_;
   std::vector<Place> places_;
   Room room_;
   /// The steps of a recurrent layer share their weights.
@@ -198,8 +196,8 @@ class Compiler {
 
 }  // namespace
 
-Program compile(const plan::Plan& plan, const Contract& contract, bool half) {
-  return Compiler(plan, half).run(contract);
+Program compile(const plan::Plan& plan, const Contract& contract) {
+  return Compiler(plan).run(contract);
 }
 
 Instruction divide(Instruction step, Count rows, Count threads) {

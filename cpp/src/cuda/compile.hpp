@@ -20,9 +20,9 @@ struct Program {
   std::size_t products = 0;
 };
 
-/// With `half`, dense layers get float16 weights. Throws td3::Unsupported for a plan that is too
-/// large to index with 32 bits.
-Program compile(const plan::Plan& plan, const Contract& contract, bool half);
+/// Its weights are float32 or float16. Throws td3::Unsupported for a plan that is too large to
+/// index with 32 bits.
+Program compile(const plan::Plan& plan, const Contract& contract);
 
 /// Shares an instruction's work on a tile of `rows` out among about `threads`.
 Instruction divide(Instruction step, Count rows, Count threads);

@@ -30,7 +30,8 @@ struct Instruction {
   Kind kind;
   kernels::Op op;
   kernels::Reduction reduction;
-  bool relu, half;
+  kernels::Format format;
+  bool relu;
   Place output, inputs[3];
   /// The independent pieces of work in a tile, and the threads that share each.
   Count items, splits;

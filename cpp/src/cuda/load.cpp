@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "cuda/backend.hpp"
-#include "runtime/float_mode.hpp"
 
 namespace td3 {
 namespace detail::cuda {
@@ -52,18 +51,16 @@ class WholeTiles final : public Backend {
 }  // namespace
 
 Policy load(const PolicyFile& file, const td3::cuda::Options& options) {
-  const std::optional<double> tolerance = options.float16_tolerance;
-  expect_valid_tolerance(tolerance);
   const Device& device = Device::open(options.device);
-  const plan::Plan plan = file.make_plan();
-  const Contract contract = file.contract(plan.buffers[plan.action].size);
-  const auto backend = [&] {
-    const FloatMode mode;  // weights are rounded to the nearest
-    return std::make_shared<CudaBackend>(device, plan, contract, tolerance.has_value());
-  }();
-  const Policy policy = make_policy(contract, backend, tolerance);
+  PolicyOptions weights;
+  weights.float16_tolerance = options.float16_tolerance;
+  const PolicyFile::Planned planned = file.plan_for(weights);
+  const Contract& contract = planned.contract;
+  const auto backend = std::make_shared<CudaBackend>(device, planned.plan, contract);
+  const Policy policy = make_policy(contract, backend, planned.rounding);
   for (const Pipeline& pipeline : backend->pipelines()) {
-    make_policy(contract, std::make_shared<WholeTiles>(*backend, pipeline, contract), tolerance);
+    make_policy(contract, std::make_shared<WholeTiles>(*backend, pipeline, contract),
+                planned.rounding);
   }
   return policy;
 }

@@ -29,7 +29,7 @@ void copy(const std::vector<float>& from, std::vector<float>& to) noexcept {
 }  // namespace
 
 Motion::Motion(const Interface& interface, const Rules& rules)
-    : interface_(interface),
+    : interface_(&interface),
       action_(rules.safe),
       from_(action_),
       goal_(action_),
@@ -61,8 +61,8 @@ void Motion::restart() noexcept {
 
 /// A joint that is outside its bounds comes in smoothly, if anything limits its speed.
 void Motion::start_at(std::size_t i, float value) noexcept {
-  const std::vector<float>& limit = interface_.options.max_change;
-  const bool is_limited = interface_.blend_calls > 1 || (!limit.empty() && limit[i] < HUGE_VALF);
+  const std::vector<float>& limit = interface_->options.max_change;
+  const bool is_limited = interface_->blend_calls > 1 || (!limit.empty() && limit[i] < HUGE_VALF);
   const ActionKind kind = rules_->kinds[i];
   if (kind != ActionKind::joint_position || !is_limited)
     value = std::clamp(value, rules_->low[i], rules_->high[i]);
@@ -71,7 +71,7 @@ void Motion::start_at(std::size_t i, float value) noexcept {
 
 bool Motion::starts_from_observation(std::size_t i) const noexcept {
   return rules_->kinds[i] == ActionKind::joint_position && rules_->pose_elements[i] >= 0 &&
-         (interface_.blend_calls > 1 || !interface_.options.max_change.empty());
+         (interface_->blend_calls > 1 || !interface_->options.max_change.empty());
 }
 
 void Motion::reset(const float* pose) noexcept {
@@ -83,7 +83,7 @@ void Motion::reset(const float* pose) noexcept {
     const bool stays = kind == ActionKind::joint_position || kind == ActionKind::gripper;
     start_at(i, pose ? pose[i] : stays ? action_[i] : safe_[i]);
     pose_votes_[i] = -1;
-    if (!pose && starts_from_observation(i)) pose_calls_ = pose_periods * interface_.ratio;
+    if (!pose && starts_from_observation(i)) pose_calls_ = pose_periods * interface_->ratio;
   }
   extras_rise_ |= is_latched_;
   extras_move_ = true;
@@ -149,21 +149,21 @@ void Motion::approach(const float* target, const float* observation, Status& sta
   if (is_new_) start_grippers(target, observation);
   is_new_ = false;
   if (extras_move_) move_extras(target);
-  const bool blends = blend_call_ + 1 < interface_.blend_calls;
+  const bool blends = blend_call_ + 1 < interface_->blend_calls;
   blend_call_ += blends;
   for (std::size_t i = 0; blends && i < action_.size(); ++i) {
-    scratch_[i] = between(from_[i], target[i], blend_call_, interface_.blend_calls);
+    scratch_[i] = between(from_[i], target[i], blend_call_, interface_->blend_calls);
     if (scratch_[i] < rules_->low[i] || scratch_[i] > rules_->high[i])
       warn(status, change_limited, i);
   }
   move_to(blends ? scratch_.data() : target, status);
-  is_direct_ = !blends && !extras_move_ && interface_.options.max_change.empty();
+  is_direct_ = !blends && !extras_move_ && interface_->options.max_change.empty();
   if (pose_calls_) pose_calls_ = is_direct_ ? 0 : pose_calls_ - 1;
 }
 
 std::uint32_t Motion::calls_to_reach(const float* target) const noexcept {
-  const std::vector<float>& limit = interface_.options.max_change;
-  double calls = interface_.blend_calls;
+  const std::vector<float>& limit = interface_->options.max_change;
+  double calls = interface_->blend_calls;
   for (std::size_t i = 0; i < limit.size(); ++i) {
     if (rules_->kinds[i] == ActionKind::delta) continue;
     calls = std::max(calls, std::abs(double{target[i]} - action_[i]) / limit[i]);
@@ -182,7 +182,7 @@ void Motion::move_extras(const float* target) noexcept {
 }
 
 void Motion::move_to(const float* wanted, Status& status) noexcept {
-  const std::vector<float>& limit = interface_.options.max_change;
+  const std::vector<float>& limit = interface_->options.max_change;
   for (std::size_t i = 0; i < action_.size(); ++i) {
     if (rules_->kinds[i] == ActionKind::delta) action_[i] = 0;  // it is itself the change
     const double change = double{wanted[i]} - action_[i];

@@ -68,7 +68,7 @@ class Motion {
   void move_to(const float* wanted, Status& status) noexcept;
   const float* without_deltas() noexcept;
 
-  const Interface& interface_;
+  const Interface* interface_;
   const Rules* rules_ = nullptr;
   /// What the caller got last, deltas aside; before any step, the pose.
   std::vector<float> action_;

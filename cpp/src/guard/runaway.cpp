@@ -31,14 +31,14 @@ constexpr std::uint32_t stretch = 8, stretches = 12, unstable_stretches = 6;
 }  // namespace
 
 RunawayCheck::RunawayCheck(const RunawayRule& rule, const Contract& contract)
-    : rule_(rule),
-      safe_(contract.safe_action),
+    : rule_(&rule),
+      safe_(&contract.safe_action),
       state_before_(contract.state_size),
       last_observation_(rule.centre),
       spreads_(rule.spread) {}
 
 float RunawayCheck::excess(const float* observation, std::size_t i) const noexcept {
-  return std::abs(observation[i] - rule_.centre[i]) / spreads_[i];
+  return std::abs(observation[i] - rule_->centre[i]) / spreads_[i];
 }
 
 bool RunawayCheck::finds_spike(const float* observation) noexcept {
@@ -51,7 +51,7 @@ bool RunawayCheck::finds_spike(const float* observation) noexcept {
   for (std::size_t i = 0; any && i < spreads_.size(); ++i) {
     const float x = observation[i], now = excess(observation, i);
     if (!leaps(i) || now <= std::max(spike, spike_)) continue;
-    if (x >= rule_.range_low[i] && x <= rule_.range_high[i]) continue;
+    if (x >= rule_->range_low[i] && x <= rule_->range_high[i]) continue;
     spike_ = now;
     element_ = static_cast<std::int32_t>(i);
     is_found = true;
@@ -62,7 +62,7 @@ bool RunawayCheck::finds_spike(const float* observation) noexcept {
 
 bool RunawayCheck::spike_has_passed(const float* observation) const noexcept {
   // An unstable policy shakes its robot at once, so its other elements cannot be waited for.
-  if (rule_.is_unstable) return excess(observation, std::size_t(element_)) < spike_ / spike;
+  if (rule_->is_unstable) return excess(observation, std::size_t(element_)) < spike_ / spike;
   // A signal that is merely large has its lows too, so all must be ordinary, or far below the
   // spike.
   const float ordinary = std::max(std::min(spike, spike_ / spike), spike_ / far_below);
@@ -73,14 +73,14 @@ bool RunawayCheck::spike_has_passed(const float* observation) const noexcept {
 }
 
 bool RunawayCheck::is_wild(const float* action) const noexcept {
-  for (std::size_t i = 0; i < safe_.size(); ++i) {
-    if (std::abs(action[i] - safe_[i]) > rule_.reach[i]) return true;
+  for (std::size_t i = 0; i < safe_->size(); ++i) {
+    if (std::abs(action[i] - (*safe_)[i]) > rule_->reach[i]) return true;
   }
   return false;
 }
 
 bool RunawayCheck::has_diverged(float magnitude, bool is_wild_action) noexcept {
-  const bool is_far = rule_.is_unstable && magnitude > far * std::max(peak_, usual_peak);
+  const bool is_far = rule_->is_unstable && magnitude > far * std::max(peak_, usual_peak);
   far_periods_ = is_far ? far_periods_ + is_wild_action : 0;
   if (far_periods_ >= most_far_periods) return true;
   if (++periods_ < stretch) return false;
@@ -88,25 +88,25 @@ bool RunawayCheck::has_diverged(float magnitude, bool is_wild_action) noexcept {
   growths_ = grew ? growths_ + 1 : 0;
   earlier_magnitude_ = magnitude;
   periods_ = 0;
-  return is_wild_action && growths_ >= (rule_.is_unstable ? unstable_stretches : stretches);
+  return is_wild_action && growths_ >= (rule_->is_unstable ? unstable_stretches : stretches);
 }
 
 bool RunawayCheck::is_thrown(float magnitude, bool is_wild_action) const noexcept {
   // An unstable policy's action may take many periods to show it.
-  if (rule_.is_unstable) return magnitude > std::max(unstable_jump * peak_, usual_peak);
+  if (rule_->is_unstable) return magnitude > std::max(unstable_jump * peak_, usual_peak);
   const bool is_filling = earlier_magnitude_ == 0;
   return is_wild_action && magnitude > jump * std::max(peak_, is_filling ? usual_peak : 1);
 }
 
 void RunawayCheck::accept(const float* observation, float magnitude, bool is_wild_action) noexcept {
-  if (rule_.is_unstable) {
+  if (rule_->is_unstable) {
     if (is_wild_action && earlier_magnitude_ != 0)
       magnitude = std::min(magnitude, fastest_rise * std::max(peak_, usual_peak));
     peak_ *= decay;
   }
   peak_ = std::max(peak_, magnitude);
   for (std::size_t i = 0; i < spreads_.size(); ++i)
-    spreads_[i] = std::max(spreads_[i], std::abs(observation[i] - rule_.centre[i]));
+    spreads_[i] = std::max(spreads_[i], std::abs(observation[i] - rule_->centre[i]));
 }
 
 RunawayCheck::Verdict RunawayCheck::judge(const float* observation, const float* action,
@@ -138,8 +138,8 @@ RunawayCheck::Verdict RunawayCheck::judge(const float* observation, const float*
 
 void RunawayCheck::reset() noexcept {
   peak_ = 1;
-  std::copy(rule_.spread.begin(), rule_.spread.end(), spreads_.begin());
-  std::copy(rule_.centre.begin(), rule_.centre.end(), last_observation_.begin());
+  std::copy(rule_->spread.begin(), rule_->spread.end(), spreads_.begin());
+  std::copy(rule_->centre.begin(), rule_->centre.end(), last_observation_.begin());
   spike_ = earlier_magnitude_ = 0;
   suspect_periods_ = periods_ = growths_ = far_periods_ = 0;
 }

@@ -42,8 +42,8 @@ class RunawayCheck {
   bool is_thrown(float magnitude, bool is_wild_action) const noexcept;
   void accept(const float* observation, float magnitude, bool is_wild_action) noexcept;
 
-  const RunawayRule& rule_;
-  const std::vector<float>& safe_;
+  const RunawayRule* rule_;
+  const std::vector<float>* safe_;
   std::vector<float> state_before_, last_observation_;
   /// The rule's, or the furthest that an element has been from its centre, suspect periods aside.
   std::vector<float> spreads_;

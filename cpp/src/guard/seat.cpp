@@ -33,18 +33,24 @@ const Policy& fitting(const Policy& policy, const Interface& interface) {
 
 }  // namespace
 
+Workspace::Workspace(const Contract& contract, const Rules& rules)
+    : sensors(rules),
+      observation(contract.observation_size),
+      action(contract.action_size),
+      state(contract.state_size),
+      next_state(contract.state_size) {
+  if (rules.runaway) runaway.emplace(*rules.runaway, contract);
+}
+
 Seat::Seat(const Policy& policy, const Interface& interface)
     : evaluator(fitting(policy, interface)),
       rules(policy.contract(), interface),
-      sensors(rules),
-      observation(policy.observation_size()),
-      action(policy.action_size()),
-      state(policy.state_size()),
-      next_state(policy.state_size()) {
-  if (rules.runaway) runaway.emplace(*rules.runaway, evaluator.policy().contract());
+      live(evaluator.policy().contract(), rules),
+      spare(live) {
   // Whatever a first run sets up, such as a function of the C library, is set up here.
   if (policy.is_real_time()) {
-    (void)evaluator.run(observation.data(), state.data(), action.data(), next_state.data());
+    (void)evaluator.run(live.observation.data(), live.state.data(), live.action.data(),
+                        live.next_state.data());
   }
 }
 

@@ -7,6 +7,16 @@
 
 namespace td3::detail {
 
+/// What steps change in a seat.
+struct Workspace {
+  Workspace(const Contract& contract, const Rules& rules);
+
+  SensorCheck sensors;
+  std::optional<RunawayCheck> runaway;
+  /// In the policy's order.
+  std::vector<float> observation, action, state, next_state;
+};
+
 /// One policy in a runner: all that a swap replaces.
 struct Seat {
   /// Not real-time. Throws td3::Error for a policy that does not fit the interface.
@@ -15,10 +25,8 @@ struct Seat {
 
   Evaluator evaluator;
   const Rules rules;
-  SensorCheck sensors;
-  std::optional<RunawayCheck> runaway;
-  /// In the policy's order.
-  std::vector<float> observation, action, state, next_state;
+  /// prepare() works on a copy in the second.
+  Workspace live, spare;
   /// Later seats have higher numbers.
   std::uint64_t number = 0;
 };

@@ -19,7 +19,7 @@ Status fault_at(Fault fault, std::size_t element) noexcept {
 }  // namespace
 
 SensorCheck::SensorCheck(const Rules& rules)
-    : rules_(rules),
+    : rules_(&rules),
       is_needed_(!rules.limit_low.empty() || !rules.tilts.empty() || !rules.frozen.empty()) {
   for (const FrozenRule& rule : rules.frozen) {
     Track& track = tracks_.emplace_back();
@@ -31,7 +31,7 @@ SensorCheck::SensorCheck(const Rules& rules)
 Status SensorCheck::look(const float* observation, std::size_t size) const noexcept {
   Status status;
   // A fall latches, so no lesser fault of the same sample may hide it.
-  for (const TiltRule& rule : rules_.tilts) {
+  for (const TiltRule& rule : rules_->tilts) {
     const Elements& at = rule.elements;
     const bool is_quaternion = at.size() == 4;
     const float x = observation[at[0]], y = observation[at[1]], z = observation[at[2]];
@@ -44,7 +44,7 @@ Status SensorCheck::look(const float* observation, std::size_t size) const noexc
         is_quaternion ? 1 - 2 * (x * x + y * y) / square : -z / __builtin_sqrtf(square);
     if (cosine < rule.least_cosine) return fault_at(Fault::tilted, at[2]);
   }
-  const std::vector<float>&low = rules_.limit_low, &high = rules_.limit_high;
+  const std::vector<float>&low = rules_->limit_low, &high = rules_->limit_high;
   if (status.ok() && !low.empty() && all_within(observation, low.data(), high.data(), size))
     return status;
   if (const std::int32_t bad = first_non_finite(observation, size); bad >= 0)
@@ -75,9 +75,9 @@ bool SensorCheck::is_frozen(const FrozenRule& rule, Track& track, const float* o
   if (track.repeats == 0) track.has_moved = false;
   if (track.repeats == 0 || ++track.age / motion_window >= rule.calls) track.age = 0;
   for (std::size_t i = 0; i < track.joints.size(); ++i) {
-    const float now = observation[rules_.joints[i].element];
+    const float now = observation[rules_->joints[i].element];
     if (track.age == 0) track.joints[i] = now;
-    track.has_moved |= std::abs(now - track.joints[i]) > rules_.joints[i].threshold;
+    track.has_moved |= std::abs(now - track.joints[i]) > rules_->joints[i].threshold;
   }
   track.repeats += track.repeats < rule.calls;
   return track.repeats >= rule.calls &&
@@ -87,7 +87,7 @@ bool SensorCheck::is_frozen(const FrozenRule& rule, Track& track, const float* o
 Status SensorCheck::follow(const float* observation, std::vector<bool>& has_changed) noexcept {
   Status status;
   for (std::size_t i = 0; i < tracks_.size(); ++i) {
-    const FrozenRule& rule = rules_.frozen[i];
+    const FrozenRule& rule = rules_->frozen[i];
     if (is_frozen(rule, tracks_[i], observation, has_changed) && status.ok())
       status = fault_at(Fault::frozen_observation, rule.elements[0]);
   }

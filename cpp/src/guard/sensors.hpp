@@ -32,7 +32,7 @@ class SensorCheck {
   bool is_frozen(const FrozenRule& rule, Track& track, const float* observation,
                  std::vector<bool>& has_changed) const noexcept;
 
-  const Rules& rules_;
+  const Rules* rules_;
   std::vector<Track> tracks_;
   bool is_needed_;
 };

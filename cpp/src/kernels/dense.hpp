@@ -8,15 +8,10 @@
 
 #include "kernels/kernels.hpp"
 #include "kernels/vector.hpp"
+#include "kernels/windows.hpp"
 
 namespace td3::detail::kernels {
 namespace {
-
-#if defined(__aarch64__) || TD3_LANES == 16
-constexpr std::size_t registers = 32;
-#else
-constexpr std::size_t registers = 16;
-#endif
 
 /// Vectors of outputs in a panel. A wide one loads each input half as often.
 constexpr std::size_t panel_vectors = 8, wide_panel = registers / 2;
@@ -25,14 +20,6 @@ constexpr std::size_t panel_vectors = 8, wide_panel = registers / 2;
 /// for its own last result.
 constexpr std::size_t chains_for(std::size_t vectors) {
   return vectors <= 2 ? 4 : vectors <= 4 ? 2 : 1;
-}
-
-constexpr std::size_t least(std::size_t a, std::size_t b) { return a < b ? a : b; }
-
-/// In one place, so that a compiler fuses the two operations in every kernel or in none.
-TD3_INLINE void add_product(Floats& sum, Floats weights, Floats inputs) {
-  const Floats before = sum;
-  sum = before + weights * inputs;
 }
 
 TD3_INLINE std::uint64_t low_bits(std::size_t count) {
@@ -74,6 +61,7 @@ void panel(const DenseLayer& layer, const float* input, float* output,
   };
   const auto add = [&](std::size_t chain, std::size_t i) TD3_INLINED {
     const Weight* const row = weights + i * Vectors * lanes;
+    if constexpr (!Skip) prefetch_ahead<Vectors * lanes * sizeof(Weight)>(row);
     TD3_EACH(v, Vectors) {
       add_product(sums[chain][v], load_aligned(row + v * lanes), splat(input[i]));
     };
@@ -341,10 +329,10 @@ void choose_panels(DenseLayer& layer, bool rectified) {
   if constexpr (registers == 32) {
     if (vectors == 16) skipping = only_panel<Weight, 16, true>;
   }
-  layer.half = std::is_same_v<Weight, Half>;
   if (rectified && skipping) {
     layer.panel = layer.width;
     layer.row = skipping;
+    layer.skips = true;
     // Which chain an input goes to depends on the zeros before it, so rows cannot share chains.
     if (chains_for(vectors) == 1) layer.rows = skip_together<Weight>;
   } else {
@@ -356,19 +344,20 @@ void choose_panels(DenseLayer& layer, bool rectified) {
   }
 }
 
+template <class Weight>
 DenseLayer lay_out(const DenseShape& shape) noexcept {
-  DenseLayer layer = {};
-  layer.inputs = shape.inputs;
-  layer.outputs = shape.outputs;
-  layer.width = (shape.outputs + lanes - 1) / lanes * lanes;
-  layer.relu = shape.relu;
+  DenseLayer layer = layer_of(shape);
   layer.rows = row_by_row;
   if (shape.outputs <= lanes && shape.inputs >= 2 * lanes && shape.rows == 1) {
     choose_dots<2, 4, 6, 8, 12, 16>(layer);
-  } else if (shape.half && has_half) {
-    choose_panels<std::conditional_t<has_half, Half, float>>(layer, shape.rectified);
+    return layer;
+  }
+  layer.format = std::is_same_v<Weight, Half> ? Format::float16 : Format::float32;
+  if (shape.has_windows) {
+    layer.panel = window_vectors * lanes;
+    layer.rows = over_windows<Weight>;
   } else {
-    choose_panels<float>(layer, shape.rectified);
+    choose_panels<Weight>(layer, shape.rectified);
   }
   return layer;
 }

@@ -2,6 +2,8 @@
 
 #if defined(TD3_HAS_sse2)
 #include <cpuid.h>
+#elif defined(TD3_HAS_neon) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "td3/error.hpp"
@@ -58,17 +60,33 @@ const Kernels& baseline() {
 #endif
 }
 
-const Kernels& choose(std::string_view name, [[maybe_unused]] bool half) {
+const Kernels& choose(std::string_view name, [[maybe_unused]] Format format) {
   std::string names;
   for (const Kernels* set : available()) {
 #if defined(TD3_HAS_sse2)
     // Zen 4 widens float16 at half the rate in 512 bits.
-    if (name.empty() && half && set == &avx512 && processor().is_zen4) continue;
+    if (name.empty() && format == Format::float16 && set == &avx512 && processor().is_zen4)
+      continue;
 #endif
     if (name.empty() || name == set->name) return *set;
     names += join(names.empty() ? "" : ", ", set->name);
   }
   throw Error("the instruction set " + quote(name) + " cannot run here; choose from " + names);
+}
+
+std::vector<const Int8Kernels*> int8_for([[maybe_unused]] const Kernels& set) {
+  std::vector<const Int8Kernels*> sets;
+#if defined(TD3_HAS_sse2)
+  if (&set == &avx512 && __builtin_cpu_supports("avx512vnni")) sets.push_back(&int8_avx512_vnni);
+  if (&set == &avx512 || &set == &avx2) sets.push_back(&int8_avx2);
+#elif defined(TD3_HAS_neon)
+#ifdef HWCAP_ASIMDDP
+  if (&set == &neon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) sets.push_back(&int8_neon_dot);
+#endif
+  if (&set == &neon) sets.push_back(&int8_neon);
+#endif
+  sets.push_back(&int8_portable);
+  return sets;
 }
 
 }  // namespace detail::kernels

@@ -7,6 +7,24 @@
 namespace td3::detail::kernels {
 namespace {
 
+void copy(const Run* runs, std::size_t count, const float* const* inputs, float* output) noexcept {
+  // Each run overwrites what the one before it wrote past its end.
+  for (const Run* run = runs; run != runs + count; ++run) {
+    const float* const from = inputs[run->input] + run->offset;
+    const std::int64_t size = run->size, stride = run->stride;
+    if (stride == 1 && size <= 8 && lanes > 8) {  // half a vector crosses fewer cache lines
+      __builtin_memcpy(output, from, 8 * sizeof(float));
+    } else if (stride == 1) {
+      for (std::int64_t i = 0; i < size; i += lanes) store(output + i, in_register(load(from + i)));
+    } else if (stride == 0) {
+      for (std::int64_t i = 0; i < size; i += lanes) store(output + i, splat(*from));
+    } else {
+      for (std::int64_t i = 0; i < size; ++i) output[i] = from[i * stride];
+    }
+    output += size;
+  }
+}
+
 void product(const float* left, const float* right, float* output, std::size_t rows,
              std::size_t inner, std::size_t columns) noexcept {
   // In this order, each row overwrites what the one before it wrote past its end.
@@ -17,21 +35,6 @@ void product(const float* left, const float* right, float* output, std::size_t r
       store(output + column, sum);
     }
   }
-}
-
-/// Combines what `term` makes of each element. `neutral` stands in for the lanes past the end.
-template <class Term, class Combine>
-TD3_INLINE float fold(const float* row, std::size_t size, float neutral, Term term,
-                      Combine combine) {
-  Floats all = splat(neutral);
-  std::size_t i = 0;
-  for (; i + lanes <= size; i += lanes) all = combine(all, term(load(row + i)));
-  all = combine(all, first_lanes(term(load(row + i)), size - i, splat(neutral)));
-  if constexpr (lanes > 8) all = combine(all, mix<0, 8 % lanes>(all, all));
-  if constexpr (lanes > 4) all = combine(all, mix<0, 4 % lanes>(all, all));
-  all = combine(all, mix<0, 2>(all, all));
-  all = combine(all, mix<0, 1>(all, all));
-  return all[0];
 }
 
 TD3_INLINE float reduce_row(Reduction kind, const float* row, std::size_t size) {
@@ -90,8 +93,8 @@ constexpr MapKernel maps[] = {
 
 }  // namespace
 
-#define TD3_QUOTE(name) #name
-#define TD3_NAME(name) TD3_QUOTE(name)
-const Kernels TD3_ISA = {TD3_NAME(TD3_ISA), lanes, lay_out, product, reduce, normalize, maps};
+const Kernels TD3_ISA = {
+    TD3_NAME(TD3_ISA), lanes, lay_out<float>, lay_out<StoredHalf>, copy, product, reduce,
+    normalize,         maps};
 
 }  // namespace td3::detail::kernels

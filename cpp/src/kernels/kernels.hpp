@@ -19,6 +19,9 @@ enum class Reduction : std::uint8_t { sum, mean, product, max, min };
 /// by this much slack, whose contents mean nothing.
 constexpr std::size_t slack = 16;
 
+/// How a dense layer's weights are stored. weights/formats.hpp has their table.
+enum class Format : std::uint8_t { float32, float16, int8 };
+
 /// The bits of a float16.
 using Half = std::uint16_t;
 
@@ -27,8 +30,8 @@ struct DenseShape {
   std::size_t rows, inputs, outputs;
   /// Whether its inputs come from a Relu, so that many are zero, and whether it ends in one.
   bool rectified, relu;
-  /// Whether its weights may be stored as float16.
-  bool half;
+  /// Whether its rows are windows of its input. Only float formats take those.
+  bool has_windows;
 };
 
 struct DenseLayer {
@@ -36,18 +39,28 @@ struct DenseLayer {
   using Rows = void (*)(const DenseLayer&, const float* input, float* output,
                         std::size_t rows) noexcept;
 
-  /// The two agree bit for bit.
+  /// The two agree bit for bit. A layer with windows has only the second, for all of them at once.
   Row row;
   Rows rows;
-  /// Aligned, and finite. They are [panel][input][column], where only the last panel may be
-  /// narrower than `panel`; or with `dots`, [vector of inputs][dots][lane].
+  /// Aligned, and finite. Floats are [panel][input][column], where only the last panel may be
+  /// narrower than `panel`; or with `dots`, [vector of inputs][dots][lane]. See also int8.hpp.
   const void* weights;
   const float* bias;
+  const std::int32_t *window_starts, *window_offsets;
   std::size_t inputs, outputs;
   /// Outputs, rounded up to whole vectors.
   std::size_t width;
   std::size_t panel, dots;
-  bool half, relu;
+  Format format;
+  /// Whether it ends in a Relu, and whether it leaves out the weights of inputs that are zero.
+  bool relu, skips;
+};
+
+/// Elements of one input of a copy.
+struct Run {
+  std::uint32_t input, offset, size;
+  /// Zero repeats one element.
+  std::int32_t stride;
 };
 
 using MapKernel = void (*)(const float* const* inputs, float* output, std::size_t size, float a,
@@ -56,8 +69,12 @@ using MapKernel = void (*)(const float* const* inputs, float* output, std::size_
 struct Kernels {
   const char* name;
   std::size_t lanes;
-  /// Chooses the kernels and the order of the weights. The two pointers are left to the caller.
-  DenseLayer (*lay_out)(const DenseShape&) noexcept;
+  /// These choose the kernels and the order of the weights, and leave the pointers to data null.
+  DenseLayer (*lay_out_float32)(const DenseShape&) noexcept;
+  DenseLayer (*lay_out_float16)(const DenseShape&) noexcept;
+  /// Fills the output from front to back.
+  void (*copy)(const Run* runs, std::size_t count, const float* const* inputs,
+               float* output) noexcept;
   /// output [rows][columns] = left [rows][inner] * right [inner][columns]
   void (*product)(const float* left, const float* right, float* output, std::size_t rows,
                   std::size_t inner, std::size_t columns) noexcept;

@@ -1,4 +1,4 @@
-// Vectors of TD3_LANES floats, in GCC's and Clang's vector extensions. Only for kernels.cpp:
+// Vectors of TD3_LANES floats, in GCC's and Clang's vector extensions. Only for the kernels:
 // everything has internal linkage, so that no copy crosses from one instruction set to another.
 #pragma once
 
@@ -28,6 +28,15 @@ TD3_INLINE void operator*(std::index_sequence<Index...>, [[maybe_unused]] Body b
 /// that slips onto the wrong loop where loops are nested.
 #define TD3_EACH(index, count) std::make_index_sequence<count>()* [&](std::size_t index) TD3_INLINED
 
+#define TD3_QUOTE(name) #name
+#define TD3_NAME(name) TD3_QUOTE(name)
+
+#if defined(__aarch64__) || TD3_LANES == 16
+constexpr std::size_t registers = 32;
+#else
+constexpr std::size_t registers = 16;
+#endif
+
 constexpr std::size_t lanes = TD3_LANES;
 typedef float Floats __attribute__((vector_size(4 * TD3_LANES)));
 typedef std::int32_t Integers __attribute__((vector_size(4 * TD3_LANES)));
@@ -41,6 +50,35 @@ TD3_INLINE Floats load_aligned(const float* from) { return *reinterpret_cast<con
 TD3_INLINE void store(float* to, Floats x) { *reinterpret_cast<UnalignedFloats*>(to) = x; }
 TD3_INLINE Floats splat(float x) { return x - Floats{}; }
 
+constexpr std::size_t least(std::size_t a, std::size_t b) { return a < b ? a : b; }
+
+/// In one place, so that a compiler fuses the two operations in every kernel or in none.
+TD3_INLINE void add_product(Floats& sum, Floats weights, Floats inputs) {
+  const Floats before = sum;
+  sum = before + weights * inputs;
+}
+
+/// A layer's sizes, with no kernels yet.
+TD3_INLINE DenseLayer layer_of(const DenseShape& shape) {
+  DenseLayer layer = {};
+  layer.inputs = shape.inputs;
+  layer.outputs = shape.outputs;
+  layer.width = (shape.outputs + lanes - 1) / lanes * lanes;
+  layer.relu = shape.relu;
+  return layer;
+}
+
+/// For a kernel that streams through `Bytes` of weights at a time. The processor's own prefetcher
+/// does not keep the L1 cache as full. It runs on into the next layer, which lies behind this one.
+template <std::size_t Bytes>
+TD3_INLINE void prefetch_ahead(const void* weights) {
+  constexpr std::size_t line = 64, distance = 1024;
+  TD3_EACH(i, (Bytes + line - 1) / line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(weights) +
+                                                     distance + i * line));
+  };
+}
+
 /// Keeps the compiler from loading it again for each use.
 TD3_INLINE Floats in_register(Floats x) {
 #ifdef TD3_AVX
@@ -49,9 +87,10 @@ TD3_INLINE Floats in_register(Floats x) {
   return x;
 }
 
-// The few instructions that are named here have no built-in function that the compilers share.
+// The few instructions that are named here have no built-in function that the compilers share. A
+// set that cannot widen float16 stores those weights as floats.
 #if defined(TD3_AVX)
-constexpr bool has_half = true;
+using StoredHalf = Half;
 TD3_INLINE Floats load_aligned(const Half* from) {
   typedef Half Halves __attribute__((vector_size(2 * TD3_LANES), may_alias));
   Floats wide;
@@ -59,7 +98,7 @@ TD3_INLINE Floats load_aligned(const Half* from) {
   return wide;
 }
 #elif defined(__aarch64__) && TD3_LANES == 4
-constexpr bool has_half = true;
+using StoredHalf = Half;
 TD3_INLINE Floats load_aligned(const Half* from) {
   typedef Half Halves __attribute__((vector_size(8), may_alias));
   Floats wide;
@@ -67,7 +106,7 @@ TD3_INLINE Floats load_aligned(const Half* from) {
   return wide;
 }
 #else
-constexpr bool has_half = false;
+using StoredHalf = float;
 #endif
 
 /// Bit i is set where lane i is not zero. NaN is not zero.
@@ -106,6 +145,21 @@ TD3_INLINE Floats mix(Floats a, Floats b, std::index_sequence<L...>) {
 template <std::size_t Bit, std::size_t Flip>
 TD3_INLINE Floats mix(Floats a, Floats b) {
   return mix<Bit, Flip>(a, b, std::make_index_sequence<lanes>());
+}
+
+/// Combines what `term` makes of each element. `neutral` stands in for the lanes past the end.
+template <class Term, class Combine>
+TD3_INLINE float fold(const float* row, std::size_t size, float neutral, Term term,
+                      Combine combine) {
+  Floats all = splat(neutral);
+  std::size_t i = 0;
+  for (; i + lanes <= size; i += lanes) all = combine(all, term(load(row + i)));
+  all = combine(all, first_lanes(term(load(row + i)), size - i, splat(neutral)));
+  if constexpr (lanes > 8) all = combine(all, mix<0, 8 % lanes>(all, all));
+  if constexpr (lanes > 4) all = combine(all, mix<0, 4 % lanes>(all, all));
+  all = combine(all, mix<0, 2>(all, all));
+  all = combine(all, mix<0, 1>(all, all));
+  return all[0];
 }
 
 // Each comparison is false for NaN, and then picks the operand that may be NaN.

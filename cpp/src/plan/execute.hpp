@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "floats.hpp"
 #include "plan/plan.hpp"
 
 namespace td3::detail::plan {
@@ -21,16 +20,8 @@ inline void execute(const Map& map, const kernels::Kernels& kernels, Operands on
   kernels.map[static_cast<std::size_t>(map.op)](on.inputs, on.output, on.size, map.a, map.b);
 }
 
-inline void execute(const Copy& copy, const kernels::Kernels&, Operands on) noexcept {
-  for (const Copy::Run& run : copy.runs) {
-    const float* from = on.inputs[run.input] + run.offset;
-    if (run.stride == 1) {
-      copy_floats(on.output, from, run.size);
-    } else {
-      for (std::int64_t i = 0; i < run.size; ++i) on.output[i] = from[i * run.stride];
-    }
-    on.output += run.size;
-  }
+inline void execute(const Copy& copy, const kernels::Kernels& kernels, Operands on) noexcept {
+  kernels.copy(copy.runs.data(), copy.runs.size(), on.inputs, on.output);
 }
 
 inline void execute(const Product& p, const kernels::Kernels& kernels, Operands on) noexcept {

@@ -39,6 +39,12 @@ struct Dense {
   std::shared_ptr<const std::vector<float>> weights;
   std::vector<float> bias;
   std::optional<Map> activation;
+  /// The weights have been rounded to it. In int8 they are whole numbers, which are to be
+  /// multiplied by their output's scale.
+  kernels::Format format = kernels::Format::float32;
+  std::vector<float> scales;
+  /// Unless they are empty, input i of row r is the element starts[r] + offsets[i].
+  std::vector<std::int32_t> window_starts, window_offsets;
 };
 
 /// For each batch, output [rows][columns] = first [rows][inner] * second [inner][columns]
@@ -68,11 +74,7 @@ struct Lookup {
 
 /// Fills the output from front to back with runs from the inputs.
 struct Copy {
-  struct Run {
-    std::uint32_t input, offset, size;
-    /// Zero repeats one element.
-    std::int32_t stride;
-  };
+  using Run = kernels::Run;
   std::vector<Run> runs;
 
   /// Adds one element to the end of the output.
@@ -96,6 +98,8 @@ struct Step {
   std::variant<Dense, Map, Copy, Product, Reduce, Normalize, Lookup> work;
   std::vector<BufferId> inputs;
   BufferId output = 0;
+  /// Whether its inputs are usually known before the observation is. See find_early_steps().
+  bool is_early = false;
 };
 
 struct Plan {
@@ -140,8 +144,19 @@ Plan make_plan(const onnx::Model& model, const onnx::Signature& signature);
 /// Merges steps into their neighbours, and drops those that no output needs.
 void fuse(Plan& plan);
 
+/// Marks the steps that depend on the memory alone, after it has split each dense layer that takes
+/// both memory and observation. It looks past a reset's first step, which may fill a history from
+/// the observation, so a mark only holds for as long as the step's inputs turn out the same.
+void find_early_steps(Plan& plan);
+
+/// Drops each copy that only cuts out the windows of a dense layer. It must be the last pass.
+void read_windows_in_place(Plan& plan);
+
 /// The ONNX operators that a plan can be made of.
 std::vector<std::string> operator_names();
+
+/// About how many products and other operations one evaluation takes.
+std::size_t work_per_row(const Plan& plan);
 
 /// One line per step, for people.
 std::vector<std::string> describe(const Plan& plan);

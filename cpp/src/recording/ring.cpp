@@ -52,12 +52,12 @@ class Writer {
 
 }  // namespace
 
-Ring::Ring(const Interface& interface, std::uint64_t checksum)
+Ring::Ring(const Interface& interface, std::uint64_t checksum, std::size_t capacity)
     : observations_(interface.observation_size),
       state_(interface.record_state_size),
       actions_(interface.action_size),
       words_(leading_words + observations_ + state_ + 2 * actions_),
-      capacity_(interface.options.record_steps),
+      capacity_(capacity),
       header_("TD3REC\r\n"),
       slots_(slot_words(capacity_, words_)) {
   for (auto& word : slots_) word.store(1, std::memory_order_relaxed);  // so that every page exists
@@ -101,6 +101,11 @@ void Ring::add(const Record& record) noexcept {
   writer.put(record.proposed, actions_);
   writer.put(record.action, actions_);
   added_.store(number + 1, std::memory_order_release);
+}
+
+void Ring::prefetch() const noexcept {
+  const auto* slot = &slots_[added_.load(std::memory_order_relaxed) % capacity_ * words_];
+  for (std::size_t i = 0; i < words_; i += 16) __builtin_prefetch(slot + i, 1);
 }
 
 bool Ring::read(std::uint64_t number, std::uint32_t* words) const noexcept {

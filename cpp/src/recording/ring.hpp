@@ -30,10 +30,12 @@ struct StepRange {
 class Ring {
  public:
   /// Throws td3::Error past the limit of its size.
-  Ring(const Interface& interface, std::uint64_t checksum);
+  Ring(const Interface& interface, std::uint64_t checksum, std::size_t capacity);
 
   /// Real-time.
   void add(const Record& record) noexcept;
+  /// Real-time. Brings the next record's place into the cache.
+  void prefetch() const noexcept;
   /// Only before there is a reader.
   void clear() noexcept { added_.store(0); }
 

@@ -17,7 +17,7 @@ struct Batch {
   std::size_t rows;
 };
 
-/// One thread's means of evaluating a policy. It keeps nothing from one run to the next.
+/// One thread's means of evaluating a policy. No run's result depends on those before it.
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -25,6 +25,10 @@ class Engine {
   /// Each buffer has the contract's size. Unless the status is ok, the outputs mean nothing.
   virtual Status run(const float* observation, const float* state, float* action,
                      float* next_state) noexcept = 0;
+
+  /// Does ahead of time what it can for a run with this state. It is only called on a real-time
+  /// back end, and the observation is a guess.
+  virtual void prepare(const float* /*observation*/, const float* /*state*/) noexcept {}
 
   /// Why the last run failed, where there is more to say than its status. Not real-time.
   virtual std::string failure() const { return {}; }
@@ -49,10 +53,15 @@ class Backend {
   virtual bool is_remote() const { return false; }
 };
 
-/// Runs the contract's check vectors on `backend`. A `tolerance` of the user's stands in for the
-/// contract's. Throws td3::Error.
+/// Of weights that were rounded: the user's tolerance, and the largest error in their trials.
+struct Rounding {
+  double tolerance, error;
+};
+
+/// Runs the contract's check vectors on `backend`. With `rounding`, the contract is that of the
+/// float32 policy, and the user's tolerance stands in for its own. Throws td3::Error.
 Policy make_policy(Contract contract, std::shared_ptr<const Backend> backend,
-                   std::optional<double> tolerance = std::nullopt);
+                   const std::optional<Rounding>& rounding = std::nullopt);
 
 const Backend& backend_of(const Policy& policy) noexcept;
 

@@ -24,13 +24,8 @@ Batcher::Batcher(const Policy& policy, std::size_t threads)
       native_(dynamic_cast<const NativeBackend*>(&backend_of(policy))),
       threads_(threads) {
   if (!native_) return;
-  work_per_row_ = native_->floats_per_row();
-  block_ = std::clamp<std::size_t>(block_floats / work_per_row_, 1, block_rows);
-  for (const plan::Step& step : native_->plan().steps) {
-    if (const auto* dense = std::get_if<plan::Dense>(&step.work)) {
-      work_per_row_ += dense->rows * dense->inputs * dense->outputs;
-    }
-  }
+  work_per_row_ = plan::work_per_row(native_->plan());
+  block_ = std::clamp<std::size_t>(block_floats / native_->floats_per_row(), 1, block_rows);
 }
 
 Batch Batcher::part(const Batch& batch, std::size_t first, std::size_t rows) const noexcept {

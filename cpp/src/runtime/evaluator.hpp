@@ -35,6 +35,12 @@ class Evaluator {
     return status;
   }
 
+  /// Real-time, and only for a real-time policy. See Engine::prepare().
+  void prepare(const float* observation, const float* state) noexcept {
+    const FloatMode mode;
+    engine_->prepare(observation, state);
+  }
+
   const Policy& policy() const noexcept { return policy_; }
 
  private:

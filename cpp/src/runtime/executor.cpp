@@ -1,9 +1,11 @@
 #include "runtime/executor.hpp"
 
+#include <cstring>
 #include <type_traits>
 
 #include "floats.hpp"
 #include "plan/execute.hpp"
+#include "weights/formats.hpp"
 
 namespace td3::detail {
 
@@ -57,8 +59,10 @@ Executor::Executor(const NativeBackend& backend, std::size_t capacity) {
   action_ = slots[plan.action];
   state_out_ = slots[plan.state_out];
 
+  std::vector<bool> is_covered(plan.buffers.size());  // computed early, or watched already
   for (std::size_t i = 0; i < plan.steps.size(); ++i) {
     const Step& step = plan.steps[i];
+    const std::size_t first = steps_.size();
     const Slot output = slots[step.output];
     std::vector<Slot> inputs;
     for (const BufferId input : step.inputs) inputs.push_back(slots[input]);
@@ -66,10 +70,50 @@ Executor::Executor(const NativeBackend& backend, std::size_t capacity) {
     if (const Dense* dense = std::get_if<Dense>(&step.work)) {
       const kernels::DenseLayer& layer = backend.layers_[i];
       steps_.back().layer = &layer;
+      steps_.back().takes_rows &= dense->window_starts.empty();
       if (dense->rows == 1) steps_.back().dense_row = layer.row;
       if (dense->activation && !layer.relu)
         bind(*dense->activation, backend.kernels_, {output}, output);
     }
+    if (!step.is_early) continue;
+    early_end_ = steps_.size();
+    steps_[first].is_early = steps_.back().is_early = true;
+    for (const BufferId input : step.inputs) {
+      if (!is_covered[input] && !backend.constants_[input])
+        steps_[first].watched.push_back({slots[input].data, std::vector<float>(slots[input].size)});
+      is_covered[input] = true;
+    }
+    is_covered[step.output] = true;
+  }
+}
+
+inline void Executor::Bound::run() const noexcept {
+  if (dense_row) return dense_row(*layer, inputs[0], output.data);
+  perform(*this, inputs.data(), output.data, 1);
+}
+
+bool Executor::Bound::has_prepared_inputs() const noexcept {
+  return std::all_of(watched.begin(), watched.end(), [](const Watched& input) {
+    return !std::memcmp(input.data, input.prepared.data(), input.prepared.size() * sizeof(float));
+  });
+}
+
+void Executor::prepare(const float* observation, const float* state) noexcept {
+  copy_floats(observation_.data, observation, observation_.size);
+  copy_floats(state_in_.data, state, state_in_.size);
+  for (std::size_t i = 0; i < early_end_; ++i) {
+    Bound& bound = steps_[i];
+    if (bound.is_early && is_prepared_ && (is_prepared_ = bound.has_prepared_inputs())) continue;
+    for (Watched& input : bound.watched)
+      copy_floats(input.prepared.data(), input.data, input.prepared.size());
+    bound.run();
+  }
+  is_prepared_ = early_end_ > 0;
+  for (const Bound& bound : steps_) {
+    if (bound.is_early || !bound.layer || !bound.layer->skips) continue;
+    const auto* const weights = static_cast<const volatile char*>(bound.layer->weights);
+    const std::size_t size = weights::info(bound.layer->format).packed_size(*bound.layer);
+    for (std::size_t i = 0; i < size * sizeof(float); i += 64) (void)weights[i];
   }
 }
 
@@ -78,11 +122,8 @@ Status Executor::run(const float* observation, const float* state, float* action
   copy_floats(observation_.data, observation, observation_.size);
   if (state_in_.size) copy_floats(state_in_.data, state, state_in_.size);
   for (const Bound& bound : steps_) {
-    if (bound.dense_row) {
-      bound.dense_row(*bound.layer, bound.inputs[0], bound.output.data);
-    } else {
-      bound.perform(bound, bound.inputs.data(), bound.output.data, 1);
-    }
+    if (is_prepared_ && bound.is_early && (is_prepared_ = bound.has_prepared_inputs())) continue;
+    bound.run();
   }
   copy_floats(action, action_.data, action_.size);
   if (state_out_.size) copy_floats(next_state, state_out_.data, state_out_.size);
@@ -91,6 +132,7 @@ Status Executor::run(const float* observation, const float* state, float* action
 
 void Executor::run_rows(const float* observations, const float* states, float* actions,
                         float* next_states, std::size_t rows) noexcept {
+  is_prepared_ = false;
   copy_floats(observation_.data, observations, rows * observation_.size);
   copy_floats(state_in_.data, states, rows * state_in_.size);
   for (const Bound& bound : steps_) {

@@ -13,6 +13,10 @@ class Executor final : public Engine {
   Status run(const float* observation, const float* state, float* action,
              float* next_state) noexcept override;
 
+  /// Computes the early steps, and fetches the weights that a run on the guess might leave out. A
+  /// run skips those steps for as long as their inputs have the same bits as they had here.
+  void prepare(const float* observation, const float* state) noexcept override;
+
   /// Each row gets exactly what run() would give it.
   void run_rows(const float* observations, const float* states, float* actions, float* next_states,
                 std::size_t rows) noexcept;
@@ -22,6 +26,12 @@ class Executor final : public Engine {
     float* data = nullptr;
     /// Of one row, and from one row to the next. The stride of a constant is zero.
     std::size_t size = 0, stride = 0;
+  };
+
+  /// An input of an early step that no early step computes, and what it held in prepare().
+  struct Watched {
+    const float* data;
+    std::vector<float> prepared;
   };
 
   struct Bound;
@@ -34,6 +44,7 @@ class Executor final : public Engine {
     kernels::DenseLayer::Row dense_row = nullptr;
     const kernels::DenseLayer* layer = nullptr;
     Slot output;
+    bool is_early = false;
     std::vector<const float*> inputs;
     Perform perform = nullptr;
     /// One of the kinds in plan::Step.
@@ -41,6 +52,11 @@ class Executor final : public Engine {
     const kernels::Kernels* kernels = nullptr;
     std::vector<std::size_t> strides;
     bool takes_rows = false;
+    /// Those that it is the first to read.
+    std::vector<Watched> watched;
+
+    void run() const noexcept;
+    bool has_prepared_inputs() const noexcept;
   };
 
   template <class Work>
@@ -54,6 +70,10 @@ class Executor final : public Engine {
   AlignedBlock memory_{0};
   Slot observation_, state_in_, action_, state_out_;
   std::vector<Bound> steps_;
+  /// One past the last early step.
+  std::size_t early_end_ = 0;
+  /// Whether the early steps' outputs are those of prepare().
+  bool is_prepared_ = false;
   /// The inputs of the present row, for a step that takes one at a time.
   std::vector<const float*> row_inputs_;
 };

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "runtime/executor.hpp"
-#include "runtime/packing.hpp"
+#include "weights/formats.hpp"
 
 namespace td3::detail {
 namespace {
@@ -28,10 +28,13 @@ std::vector<bool> rectified_buffers(const Plan& plan) {
 
 }  // namespace
 
-NativeBackend::NativeBackend(Plan plan, const kernels::Kernels& kernels, bool half)
-    : plan_(std::move(plan)), kernels_(kernels), layers_(plan_.steps.size()) {
+NativeBackend::NativeBackend(Plan plan, const kernels::Kernels& kernels)
+    : plan_(std::move(plan)), kernels_(kernels) {
+  find_early_steps(plan_);
+  read_windows_in_place(plan_);
+  layers_.resize(plan_.steps.size());
   // Steps that share their weights, and lay them out alike, share the packed ones too.
-  std::map<std::tuple<const void*, std::size_t, std::size_t>, float*> weights;
+  std::map<std::tuple<const void*, std::size_t, std::size_t>, float*> packed;
   const auto key = [](const Dense& dense, const kernels::DenseLayer& layer) {
     return std::tuple<const void*, std::size_t, std::size_t>(dense.weights.get(), layer.inputs,
                                                              layer.panel);
@@ -42,11 +45,13 @@ NativeBackend::NativeBackend(Plan plan, const kernels::Kernels& kernels, bool ha
     const Dense* dense = std::get_if<Dense>(&plan_.steps[i].work);
     if (!dense) continue;
     const kernels::DenseLayer& layer = layers_[i] =
-        kernels.lay_out({dense->rows, dense->inputs, dense->outputs,
-                         rectified[plan_.steps[i].inputs[0]], is_relu(dense->activation), half});
+        weights::info(dense->format)
+            .lay_out(kernels, {dense->rows, dense->inputs, dense->outputs,
+                               rectified[plan_.steps[i].inputs[0]], is_relu(dense->activation),
+                               !dense->window_starts.empty()});
     room += AlignedBlock::room(layer.width);
-    if (weights.try_emplace(key(*dense, layer)).second) {
-      room += AlignedBlock::room(packed_size(layer));
+    if (packed.try_emplace(key(*dense, layer)).second) {
+      room += AlignedBlock::room(weights::info(layer.format).packed_size(layer));
     }
   }
   for (const Buffer& buffer : plan_.buffers) {
@@ -68,11 +73,13 @@ NativeBackend::NativeBackend(Plan plan, const kernels::Kernels& kernels, bool ha
     kernels::DenseLayer& layer = layers_[i];
     float* const bias = memory_.take(layer.width);
     std::copy(dense->bias.begin(), dense->bias.end(), bias);
-    float*& shared = weights[key(*dense, layer)];
-    if (!shared)
-      pack(*dense, layer, kernels.lanes, half, shared = memory_.take(packed_size(layer)));
+    float*& shared = packed[key(*dense, layer)];
+    const weights::FormatInfo& format = weights::info(layer.format);
+    if (!shared) format.pack(*dense, layer, shared = memory_.take(format.packed_size(layer)));
     layer.weights = shared;
     layer.bias = bias;
+    layer.window_starts = dense->window_starts.data();
+    layer.window_offsets = dense->window_offsets.data();
     dense->weights = nullptr;
   }
 }

@@ -9,8 +9,7 @@ namespace td3::detail {
 
 class NativeBackend final : public Backend {
  public:
-  /// With `half`, the weights of dense layers are rounded to float16.
-  NativeBackend(plan::Plan plan, const kernels::Kernels& kernels, bool half = false);
+  NativeBackend(plan::Plan plan, const kernels::Kernels& kernels);
 
   std::unique_ptr<Engine> make_engine() const override;
   const char* name() const noexcept override { return "native"; }

@@ -1,13 +1,12 @@
 #include "runtime/policy_file.hpp"
 
-#include <cmath>
-
 #include "kernels/dispatch.hpp"
 #include "onnx/checksum.hpp"
 #include "runtime/contract.hpp"
 #include "runtime/float_mode.hpp"
 #include "runtime/native.hpp"
 #include "text.hpp"
+#include "weights/tolerance.hpp"
 
 namespace td3::detail {
 
@@ -40,21 +39,24 @@ plan::Plan PolicyFile::make_plan() const {
   return plan::make_plan(model_, signature_);
 }
 
-Policy PolicyFile::load_native(const PolicyOptions& options) const {
-  const std::optional<double> tolerance = options.float16_tolerance;
-  expect_valid_tolerance(tolerance);
-  const kernels::Kernels& kernels = kernels::choose(options.instruction_set, tolerance.has_value());
+PolicyFile::Planned PolicyFile::plan_for(const PolicyOptions& options) const {
+  const std::optional<weights::Tolerance> tolerance = weights::tolerance_of(options);
+  const kernels::Kernels& kernels = kernels::choose(
+      options.instruction_set, tolerance ? tolerance->format : kernels::Format::float32);
   plan::Plan plan = make_plan();
   Contract checked = contract(plan.buffers[plan.action].size);
+  if (!tolerance) return {std::move(plan), std::move(checked), kernels, {}};
   const FloatMode mode;  // weights are rounded to the nearest
-  auto backend = std::make_shared<NativeBackend>(std::move(plan), kernels, tolerance.has_value());
-  return make_policy(std::move(checked), std::move(backend), tolerance);
+  const Policy exact = make_policy(checked, std::make_shared<NativeBackend>(plan, kernels));
+  const double error = weights::round_within(*tolerance, plan, exact, kernels);
+  return {std::move(plan), exact.contract(), kernels, Rounding{tolerance->most, error}};
 }
 
-void expect_valid_tolerance(std::optional<double> tolerance) {
-  if (tolerance && !(*tolerance > 0 && std::isfinite(*tolerance))) {
-    throw Error(join("the float16 tolerance must be a finite number above zero, not ", *tolerance));
-  }
+Policy PolicyFile::load_native(const PolicyOptions& options) const {
+  auto [plan, checked, kernels, rounding] = plan_for(options);
+  const FloatMode mode;
+  auto backend = std::make_shared<NativeBackend>(std::move(plan), kernels);
+  return make_policy(std::move(checked), std::move(backend), rounding);
 }
 
 Policy load_from(const std::filesystem::path& path,

@@ -5,7 +5,7 @@
 
 #include "onnx/signature.hpp"
 #include "plan/plan.hpp"
-#include "td3/policy.hpp"
+#include "runtime/backend.hpp"
 
 namespace td3::detail {
 
@@ -19,8 +19,18 @@ class PolicyFile {
   /// Only a back end can tell the size of the action: graphs often leave it open.
   Contract contract(std::size_t action_size) const;
 
+  /// What a back end is made from. The weights are rounded as the options ask, and tried on the
+  /// CPU.
+  struct Planned {
+    plan::Plan plan;
+    Contract contract;
+    const kernels::Kernels& kernels;
+    std::optional<Rounding> rounding;
+  };
+
   /// These throw td3::Unsupported if another back end has to take the file.
   plan::Plan make_plan() const;
+  Planned plan_for(const PolicyOptions& options) const;
   Policy load_native(const PolicyOptions& options) const;
 
  private:
@@ -28,9 +38,6 @@ class PolicyFile {
   std::optional<Contract> sealed_;
   onnx::Signature signature_;
 };
-
-/// Throws td3::Error for a float16 tolerance that is given, and is not a positive number.
-void expect_valid_tolerance(std::optional<double> tolerance);
 
 /// Gives a file's bytes to `load`, and puts its path before any error.
 Policy load_from(const std::filesystem::path& path,

@@ -30,6 +30,11 @@ Screen::Screen(const Contract& contract)
       unclipped_(actions_),
       state_size_(contract.state_size),
       space_(contract.observation_space_low, contract.observation_space_high) {
+  const auto is_open = [](float end) { return std::abs(end) == std::numeric_limits<float>::max(); };
+  observations_.is_wide_open =
+      contract.observation_size > 256 &&
+      std::all_of(observations_.low.begin(), observations_.low.end(), is_open) &&
+      std::all_of(observations_.high.begin(), observations_.high.end(), is_open);
   // A graph clips by itself, so an action at its bound has been clipped. Rounding in a scale that
   // follows the clip may leave it just inside.
   for (std::size_t i = 0; i < contract.action_size; ++i) {

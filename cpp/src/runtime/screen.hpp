@@ -39,12 +39,15 @@ class Screen {
   struct Range {
     Range(const std::vector<float>& open_low, const std::vector<float>& open_high);
     bool holds(const float* values) const noexcept {
+      if (is_wide_open) return first_non_finite(values, low.size()) < 0;
       return all_within(values, low.data(), high.data(), low.size());
     }
     /// For values that it does not hold: the fault if one is not finite, or else the warning.
     void explain(const float* values, Fault fault, Warning warning, Status& status) const noexcept;
 
     std::vector<float> low, high;
+    /// Whether it is long, such as a picture, and has no ends that would be worth reading.
+    bool is_wide_open = false;
   };
 
   Status explain_observation(const float* observation) const noexcept;

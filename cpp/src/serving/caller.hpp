@@ -15,6 +15,9 @@ class Caller {
     channel_->send({kind, ++sequence_, checksum, payload});
   }
 
+  /// It has no reply, and so takes no number.
+  void post_prepare() { channel_->send({Kind::prepare, sequence_, checksum_, {}}); }
+
   /// As Channel::peek, for the reply to the last request. An error, and news of another policy,
   /// hold whichever request they answer.
   std::optional<Frame> peek(Time until) {

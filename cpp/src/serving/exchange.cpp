@@ -56,10 +56,10 @@ bool Exchange::begin(Runner& runner, Span<const float> observation, double age, 
   observation_.assign(observation.begin(), observation.end());
   age_ = age;
   deadline_ = deadline;
-  return prepare(runner);
+  return make_request(runner);
 }
 
-bool Exchange::prepare(Runner& runner) {
+bool Exchange::make_request(Runner& runner) {
   fail(Fault::missed_deadline);
   const auto [observation, state] = runner.upcoming_inputs(observation_, age_);
   if (!observation) return false;

@@ -17,7 +17,7 @@ class Exchange {
   /// repeats an action does not.
   bool begin(Runner& runner, Span<const float> observation, double age, Time deadline);
   /// Makes the request anew, after a swap.
-  bool prepare(Runner& runner);
+  bool make_request(Runner& runner);
 
   std::uint64_t checksum() const noexcept { return checksum_; }
   std::string_view request() const noexcept { return request_; }

@@ -16,7 +16,7 @@ inline constexpr std::size_t header_size = 24;
 /// What any request may have, and what no frame may exceed.
 inline constexpr std::size_t small_payload = 4096, largest_payload = std::size_t{64} << 20;
 
-enum class Kind : std::uint16_t { hello = 1, contract, step, action, fault, error, share };
+enum class Kind : std::uint16_t { hello = 1, contract, step, action, fault, error, share, prepare };
 
 struct Frame {
   Kind kind;

@@ -47,8 +47,8 @@ std::optional<Frame> Session::next(Channel& channel) {
 }
 
 std::optional<Frame> Session::answer_steps(Channel& channel, const Contract& contract,
-                                           const Evaluate& evaluate, const Flag& retired,
-                                           Statistics& statistics) {
+                                           const Evaluate& evaluate, const Prepare& prepare,
+                                           const Flag& retired, Statistics& statistics) {
   std::vector<float> request(contract.observation_size + contract.state_size);
   std::vector<float> reply(contract.action_size + contract.state_size);
   const std::size_t request_bytes = request.size() * sizeof(float);
@@ -58,6 +58,11 @@ std::optional<Frame> Session::answer_steps(Channel& channel, const Contract& con
   channel.max_payload = std::max(channel.max_payload, request_bytes);
   for (;;) {
     const std::optional<Frame> frame = next(channel);
+    if (frame && frame->kind == Kind::prepare) {
+      channel.pop(*frame);
+      prepare(request.data(), reply.data());
+      continue;
+    }
     if (!frame || frame->kind != Kind::step || frame->checksum != contract.checksum || retired) {
       return frame;
     }
@@ -72,6 +77,8 @@ std::optional<Frame> Session::answer_steps(Channel& channel, const Contract& con
     statistics.add(seconds(Clock::now() - start), status.fault, status.warnings);
     if (status.ok()) {
       channel.send({Kind::action, frame->sequence, contract.checksum, reply_bytes});
+      std::copy_n(reply.data() + contract.action_size, contract.state_size,
+                  request.data() + contract.observation_size);  // what the next will probably hold
     } else {
       channel.send({Kind::fault, frame->sequence, contract.checksum, write_fault(status)});
     }

@@ -29,6 +29,9 @@ using Flag = std::atomic<bool>;
 /// A request is the observation and then the state; a reply, the action and then the next state.
 using Evaluate = std::function<Status(const float* request, float* reply)>;
 
+/// Warms the caches for a request that will probably be like this one.
+using Prepare = std::function<void(const float* request, float* reply)>;
+
 class Session {
  public:
   /// A client may be silent for `idle`, and take `stall` over one frame or reply.
@@ -42,8 +45,8 @@ class Session {
   /// Answers steps with this contract's checksum until it is `retired`. Gives what next() gave
   /// last.
   std::optional<Frame> answer_steps(Channel& channel, const Contract& contract,
-                                    const Evaluate& evaluate, const Flag& retired,
-                                    Statistics& statistics);
+                                    const Evaluate& evaluate, const Prepare& prepare,
+                                    const Flag& retired, Statistics& statistics);
 
  private:
   Clock::duration idle_, stall_;

@@ -113,7 +113,9 @@ TD3_DEVICE void lookup(const Instruction& step, const Tile<Rows>& tile) {
 template <Count Rows>
 TD3_DEVICE void perform(const Instruction& step, const Tile<Rows>& tile, const Place* sources) {
   switch (step.kind) {
-    case Kind::dense: return step.half ? dense<FourHalves>(step, tile) : dense<Four>(step, tile);
+    case Kind::dense:
+      return step.format == kernels::Format::float16 ? dense<FourHalves>(step, tile)
+                                                     : dense<Four>(step, tile);
     case Kind::map: return map(step, tile);
     case Kind::product: return product(step, tile);
     case Kind::reduce: return reduce(step, tile);
