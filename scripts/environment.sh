@@ -105,6 +105,19 @@ build_contestants() {
   cmake --build build/bench -- --quiet >&2
 }
 
+# The runtimes that `scripts/bench latency` races, in build/runtimes. Without its dependencies,
+# OpenVINO has no telemetry. onnx2tf pins its own, and needs a newer Python, so it gets its own.
+install_runtimes() {
+  export TD3_CONVERTERS=$PWD/build/converters
+  [ ! -f build/runtimes/complete ] || return 0
+  command -v micromamba >/dev/null || fail "this needs micromamba, for LiteRT's converter"
+  echo "Installing the peers into build/runtimes" >&2
+  micromamba create --quiet --yes --prefix "$TD3_CONVERTERS" --channel conda-forge python=3.12 pip >&2
+  PATH=$TD3_CONVERTERS/bin:$PATH pip_install "onnx2tf>=2.6"
+  pip_install --no-deps --upgrade --target build/runtimes ai-edge-litert ncnn openvino pnnx
+  touch build/runtimes/complete
+}
+
 # The training benchmarks' peers, in an environment of their own.
 install_peers() {
   [ ! -f build/peers/complete ] || return 0

@@ -10,7 +10,9 @@ class Contestant {
  public:
   virtual ~Contestant() = default;
   /// Untimed. It gives the observation to one that wants it in a buffer of its own.
-  virtual void prepare(const float*) {}
+  virtual void give(const float*) {}
+  /// What a paced loop does just before its deadline.
+  virtual void prepare() {}
   virtual void step(const float* observation) = 0;
 
   /// The last step's.

@@ -18,7 +18,7 @@ constexpr std::size_t widest = 32;
 constexpr std::size_t widest = 16;
 #endif
 
-template <std::size_t Bytes>
+template <std::size_t Bytes, bool Prefetch>
 class ReadOnce final : public Contestant {
  public:
   /// On a huge page where there is one, so that the cache holds as much as it can.
@@ -35,7 +35,11 @@ class ReadOnce final : public Contestant {
     Group sums = {};
     for (std::size_t i = 0; i < groups_; ++i) {
 #pragma GCC unroll 8
-      for (std::size_t v = 0; v < 8; ++v) sums.vectors[v] += weights_[i].vectors[v];
+      for (std::size_t v = 0; v < 8; ++v) {
+        const Floats& weight = weights_[i].vectors[v];
+        if (Prefetch && v * Bytes % 64 == 0) __builtin_prefetch(&weight + 1024 / Bytes);
+        sums.vectors[v] += weight;
+      }
     }
     Floats total = {};
     for (const Floats& sum : sums.vectors) total += sum;
@@ -57,8 +61,9 @@ class ReadOnce final : public Contestant {
 
 Contestants read_once(std::size_t count) {
   Contestants all;
-  all.push_back(std::make_unique<ReadOnce<widest>>(count));
-  all.push_back(std::make_unique<ReadOnce<widest / 2>>(count));
+  all.push_back(std::make_unique<ReadOnce<widest, true>>(count));
+  all.push_back(std::make_unique<ReadOnce<widest, false>>(count));
+  all.push_back(std::make_unique<ReadOnce<widest / 2, false>>(count));
   return all;
 }
 

@@ -35,7 +35,7 @@ class OnnxRuntime final : public Contestant {
     binding_.BindOutput(session_.GetOutputNameAllocated(0, allocator).get(), row(action));
   }
 
-  void prepare(const float* observation) override {
+  void give(const float* observation) override {
     std::copy_n(observation, observation_.size(), observation_.data());
   }
   void step(const float*) override { session_.Run(options_, binding_); }

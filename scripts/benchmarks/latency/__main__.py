@@ -1,4 +1,4 @@
-"""Time td3 beside its peers: scripts/bench latency [PART]... The whole takes ten minutes."""
+"""Time td3 beside its peers: scripts/bench latency [PART]... The whole takes 20 minutes."""
 
 import argparse
 import json
@@ -8,53 +8,69 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import _contestants as native
 import torch
 
 from benchmarks._shared import expect_known, real_policies
-from benchmarks.latency import batches, chart, files, networks, steps, targets
+from benchmarks.latency import batches, chart, files, networks, paced, steps, targets
 from td3_serve import instruction_sets
 from td3_serve._bench import processor
 
-PARTS = ("steps", "conditions", "instruction_sets", "batches", "files", "loading")
+PARTS = ("steps", "paced", "conditions", "instruction_sets", "batches", "files", "loading")
+_PACKAGES = (
+    "ai-edge-litert",
+    "ncnn",
+    "openvino",
+    "onnxruntime",
+    "numpy",
+    "stable-baselines3",
+    "torch",
+)
+
+
+def _networks(policies: Path, scratch: Path) -> dict[str, networks.Network]:
+    bare = {"yardstick": networks.yardstick(policies)} | {
+        name: networks.untrained(sizes, hidden, last, scratch / f"bare-{name}.onnx")
+        for name, sizes, hidden, last in (
+            ("small", [17, 64, 64, 6], "relu", "tanh"),
+            ("quadruped", [48, 512, 256, 128, 12], "elu", "none"),
+            ("humanoid", [480, 1024, 512, 256, 29], "elu", "none"),
+        )
+    }
+    return {name: network.sealed(scratch / f"{name}.onnx") for name, network in bare.items()}
 
 
 def _measure(parts: list[str], policies: Path, scratch: Path, effort: float) -> dict[str, Any]:
-    yardstick = networks.yardstick(policies)
-    small = networks.untrained([17, 64, 64, 6], "relu", "tanh", scratch / "small.onnx")
-    large = networks.untrained([48, 512, 256, 128, 12], "elu", "none", scratch / "bare.onnx")
-    large = large.sealed(scratch / "large.onnx")
-    all_networks = {"yardstick": yardstick, "small": small, "large": large}
-    conditions = steps.conditions(effort)
-    warm = {"warm": conditions["warm"]}
+    timed, conditions = _networks(policies, scratch), steps.conditions(effort)
+    yardstick, warm = timed["yardstick"], {"warm": conditions["warm"]}
 
     report: dict[str, Any] = {}
-    if "steps" in parts or "conditions" in parts:
-        report["steps"] = {
-            name: steps.measure(
-                network,
-                conditions if network is yardstick and "conditions" in parts else warm,
-                float16=network is large,
-            )
-            for name, network in all_networks.items()
-        }
+    if "steps" in parts:
+        report["steps"] = {name: steps.measure(each, warm) for name, each in timed.items()}
+    if "paced" in parts:
+        cases = {n: (each.path, each.observations) for n, each in timed.items() if n != "small"}
+        g1 = files.imported(policies / "unitree-lab-g1.onnx", scratch)
+        cases[g1.stem] = g1, files.observations(g1)
+        report["paced"] = {name: paced.measure(*case, effort) for name, case in cases.items()}
     if "conditions" in parts:
-        worst = steps.measure(yardstick.all_active(scratch / "active.onnx"), warm)
-        report["steps"]["yardstick"]["all active"] = worst["warm"]
+        active = yardstick.all_active(scratch / "bare-active.onnx").sealed(scratch / "active.onnx")
+        report["conditions"] = steps.measure(yardstick, {"evicted": conditions["evicted"]})
+        report["conditions"]["all active"] = steps.measure(active, warm)["warm"]
     if "instruction_sets" in parts:
         report["instruction_sets"] = {
-            name: steps.by_instruction_set(network, warm["warm"], float16=network is large)
-            for name, network in all_networks.items()
+            name: steps.by_instruction_set(each, warm["warm"]) for name, each in timed.items()
         }
     if "batches" in parts:
         # The yardstick's own file fixes its batch at one, which ONNX Runtime holds it to.
         report["batches"] = {
             "yardstick": batches.measure(yardstick.written(scratch / "batched.onnx"), effort),
-            "large": batches.measure(large, effort),
+            "quadruped": batches.measure(timed["quadruped"], effort),
         }
     if "files" in parts:
-        report["files"] = files.steps(policies, scratch, effort)
+        (scratch / "files").mkdir()
+        report["files"] = files.measure(policies, scratch / "files", effort)
     if "loading" in parts:
-        report["loading"] = files.loading(yardstick.sealed(scratch / "sealed.onnx").path, effort)
+        report["loading"] = files.loading(yardstick.path, effort)
     return report
 
 
@@ -86,17 +102,17 @@ def main() -> None:
     for part, figures in report.items():
         _print_figures(part, figures)
     report |= {
-        "targets": targets.assess(report),
+        "targets": targets.assess(report, native.l2_bytes() / 1e6),
         "processor": processor(),
         "instruction_set": instruction_sets()[0],
-        "versions": {n: version(n) for n in ("numpy", "onnxruntime", "stable-baselines3", "torch")},
+        "versions": {name: version(name) for name in _PACKAGES},
     }
     print()
     for target in report["targets"]:
         verdict = "met" if target["met"] else "MISSED"
         print(f"{target['what']:<60} {target['measured']:6.2f}  {target['target']:<8} {verdict}")
     options.json.write_text(json.dumps(report, indent=1) + "\n")
-    if "steps" in report:
+    if "steps" in report and "paced" in report:
         chart.draw(report, options.chart)
 
 

@@ -1,4 +1,4 @@
-"""The README's chart: the yardstick's step, warm."""
+"""The README's chart: a step from Python beside each runtime's, warm and at 50 Hz."""
 
 from pathlib import Path
 from typing import Any
@@ -7,36 +7,32 @@ from matplotlib.figure import Figure
 
 from benchmarks._shared import save_chart
 
-_NAMES = {
-    "c++": "C++",
-    "python": "Python",
-    "onnxruntime": "ONNX Runtime",
-    "eigen": "Eigen",
-    "read once": "Only reading every weight",
-    "read the active": "Only reading the active units' weights",
-    "torchscript": "TorchScript",
-    "numpy": "NumPy",
-    "stable-baselines3": "Stable-Baselines3",
-    "td3": "td3",
-}
+_PEERS = {"litert": "LiteRT", "ncnn": "ncnn", "openvino": "OpenVINO", "onnxruntime": "ONNX Runtime"}
+_NETWORKS = {"yardstick": "17-256-256-6", "quadruped": "48-512-256-128-12"}
+_OURS, _THEIRS, _COLD = "#1f9d74", "#7d8b99", "#d9dfe5"
+
+
+def _bars(axes: Any, medians: list[float], colours: list[str] | str, label: str = "") -> None:
+    bars = axes.barh(["td3", *_PEERS.values()], medians, color=colours, label=label)
+    axes.bar_label(bars, fmt="{:.3g}", padding=2, fontsize=8)
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    figures = report["steps"]["yardstick"]["warm"]
-    names = sorted(figures, key=lambda name: (name.split()[0], figures[name]["median"]))
-    labels = [", ".join(_NAMES[part] for part in reversed(name.split(" ", 1))) for name in names]
-    medians, tails = ([figures[name][key] for name in names] for key in ("median", "p99"))
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.barh(labels, medians, color=["#4cc9a0" if "td3" in name else "#c5ced6" for name in names])
-    axes.plot(tails, labels, "|", color="black", markersize=10, label="99th percentile")
-    for label, median in zip(labels, medians, strict=True):
-        axes.annotate(f"{median:.3g} ", (median, label), ha="right", va="center")
-    axes.set(xscale="log", xlim=(min(medians) / 2.5, max(tails) * 1.3))
-    axes.set_xlabel(f"Median time of a step in µs, on a log scale ({report['processor']})")
-    axes.set_title("A trained 17-256-256-6 actor, on one thread", loc="left")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend()
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    names, colours = ["td3", *_PEERS], [_OURS, *[_THEIRS] * len(_PEERS)]
+    rows = figure.subplots(len(_NETWORKS), 2, sharey=True, width_ratios=[2, 3])
+    for (left, right), (network, title) in zip(rows, _NETWORKS.items(), strict=True):
+        warm, paced = report["steps"][network]["warm"], report["paced"][network]
+        _bars(left, [warm[f"python {name}"]["median"] for name in names], colours)
+        _bars(right, [paced[f"python {name}"]["median"] for name in names], _COLD, "After a sleep")
+        ready = ["td3 prepared", *(f"{name} warmed" for name in _PEERS)]
+        medians = [paced[f"python {name}"]["median"] for name in ready]
+        _bars(right, medians, colours, "After prepare(), or a peer's dummy inference")
+        for axes, condition in ((left, "in a tight loop"), (right, "at 50 Hz")):
+            axes.set_title(f"{title}, {condition}", loc="left", fontsize=10)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.margins(x=0.1)
+    rows[0][0].invert_yaxis()
+    figure.legend(*rows[0][1].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    figure.supxlabel(f"Median time of a step from Python, in µs ({report['processor']})", size=10)
     save_chart(figure, path)

@@ -1,5 +1,7 @@
 """The dense networks that are timed, each as weights and as an ONNX file."""
 
+import io
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -62,7 +64,8 @@ class Network:
 
     def sealed(self, path: Path) -> "Network":
         """As `td3 import` writes it: with a checksum and check vectors."""
-        import_policy(self.path, path, Options())
+        with redirect_stderr(io.StringIO()):
+            import_policy(self.path, path, Options())
         return replace(self, path=path)
 
     def all_active(self, path: Path) -> "Network":

@@ -22,14 +22,19 @@ def session(path: Path, threads: int = 1) -> Any:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+def bound(opened: Any, buffers: dict[str, Floats]) -> Any:
+    """A binding of all its ports to these arrays."""
+    binding, inputs = opened.io_binding(), {port.name for port in opened.get_inputs()}
+    for name, array in buffers.items():
+        bind = binding.bind_input if name in inputs else binding.bind_output
+        bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    return binding
+
+
 def onnx_runtime(network: Network, buffer: Floats, threads: int = 1) -> Call:
     opened = session(network.path, threads)
-    binding, out = opened.io_binding(), np.zeros((len(buffer), network.sizes[-1]), np.float32)
-    for bind, port, array in (
-        (binding.bind_input, opened.get_inputs()[0], buffer),
-        (binding.bind_output, opened.get_outputs()[0], out),
-    ):
-        bind(port.name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    out = np.zeros((len(buffer), network.sizes[-1]), np.float32)
+    binding = bound(opened, {"obs": buffer, "actions": out})
     return Call(buffer, opened.run_with_iobinding, (binding,), out)
 
 

@@ -33,6 +33,8 @@ class Call:
     arguments: tuple[Any, ...] = ()
     # Where the function leaves the action, if it does not return it.
     out: Floats | None = None
+    # What the function works on, and must outlive it.
+    kept: Any = None
     action: Any = None
 
     def time(self, rows: Floats, before: Before, /) -> list[int]:
@@ -41,6 +43,7 @@ class Call:
             if before:
                 before()
             self.buffer[...] = row
+            now()  # so that the clock's own code is in the cache
             start = now()
             result = function(*arguments)
             times.append(now() - start)
