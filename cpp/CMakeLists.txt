@@ -118,10 +118,13 @@ endforeach()
 
 # What a step runs is optimised whatever the build type; the rest is kept small.
 if(NOT TD3_SANITIZE)
-  target_compile_options(td3 PRIVATE -O1)
+  target_compile_options(td3 PRIVATE -Os)
   set_source_files_properties(src/floats.cpp src/guard/guard.cpp src/guard/motion.cpp src/guard/runaway.cpp
     src/guard/sensors.cpp src/guard/runner.cpp src/recording/ring.cpp
     src/runtime/batch.cpp src/runtime/executor.cpp PROPERTIES COMPILE_OPTIONS -O3)
+  # These visit every weight, or every element of many trials, while a policy loads.
+  set_source_files_properties(src/weights/floats.cpp src/weights/int8.cpp src/weights/trials.cpp
+    PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 
 # A C program that links the static library needs the C++ runtime named.

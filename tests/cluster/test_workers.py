@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import gymnasium
@@ -21,6 +22,8 @@ from td3_train._agent.agent import state_of
 from td3_train._cluster.session import connected
 from td3_train._collect.worker import Worker
 from td3_train._evaluate.command import evaluate_and_report as evaluate
+from td3_train._run.checkpoint import read_state
+from td3_train._run.folder import LATEST
 from td3_train._run.metrics import read_metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -119,7 +122,9 @@ def lost_workers_are_replaced(folder, name):
     assert_each_step_is_there_once(run.agent, 3)
     rows = read_metrics(run.path)
     assert {row[n] for row in rows for n in ("episode_return", "eval_return") if n in row} == {50}
-    with pytest.warns(UserWarning, match="episode starts again"):
+    # Which worker took which steps is up to the scheduler, so the first may be between episodes.
+    running = [env for env, *_ in read_state(run.path / LATEST)["episodes"]["running"]]
+    with pytest.warns(UserWarning, match="episode starts again") if 0 in running else nullcontext():
         agent = train(out=run.path, resume=True, steps=800, workers=1).agent
     assert_each_step_is_there_once(agent, 3)
 

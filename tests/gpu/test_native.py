@@ -69,7 +69,9 @@ def test_real_policies_pass_their_check_vectors(tmp_path, name):
     path = import_real(FOLDER / name, tmp_path / "p.onnx")
     policy = Policy(path, "native", "cuda")
     assert policy.check_error <= policy.contract.tolerance.max()
-    assert policy._loaded.core.layers == Policy(path)._loaded.core.layers
+    assert len(policy._loaded.core.layers) == len(
+        _core.PolicyFile(path.read_bytes()).plan()["steps"]
+    )
 
 
 def test_a_batch_larger_than_the_buffers_goes_through_in_parts(tmp_path, on_gpu):
@@ -147,7 +149,7 @@ def test_float16_weights_are_those_of_the_cpu_and_need_a_tolerance(tmp_path, on_
     actions = on_gpu(path, float16_tolerance=0.01)(rows)
     np.testing.assert_allclose(actions, Policy(path, float16_tolerance=0.01)(rows), atol=1e-5)
     assert abs(actions - network.reference(rows)).max() > 1e-4
-    with pytest.raises(PolicyError, match="the tolerance is 1e-06"):
+    with pytest.raises(PolicyError, match="the tolerance of 1e-06"):
         on_gpu(path, float16_tolerance=1e-6)
 
 

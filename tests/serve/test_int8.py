@@ -163,3 +163,32 @@ def test_an_int8_header_fails_its_self_test_with_a_wrong_product(tmp_path, three
         return text.replace("return largest / 8191;", "return largest / 8100;")
 
     assert Compiled(rounded(three_layers, "int8", 1), tmp_path, edit=edit).library.self_test() != 0
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("terms", "low", "high"),
+    [
+        ('{name = "x", size = 16, range = [100, inf]}', 100, 101),
+        ('{name = "x", size = 16, limit = [200, 300]}', 200, 300),
+        ('{name = "x", size = 16, limit = [-60, 60]}', -60, 60),
+        ('{name = "x", size = 15, range = [-1, 1]}, {name = "t", source = "step"}', -1, 1),
+        (
+            '{name = "x", size = 15, range = [-50, 50]}, '
+            '{name = "any", size = 1, range = [-1e10, 1e10]}',
+            -50,
+            50,
+        ),
+    ],
+    ids=["half-open", "limit aside", "limit", "clock", "one huge range"],
+)
+def test_no_kind_of_range_hides_an_error(tmp_path, name, terms, low, high):
+    nodes = nodes_of("s = MatMul x w", "h = Relu s", "p = MatMul h v", "y = Tanh p")
+    weights = {"w": normal(16, 32) / 4, "v": normal(32, 4) / 6}
+    model = onnx_model(
+        nodes[: 3 + ("any" in terms)], {"x": [1, 16]}, {"py"["any" in terms]: None}, weights
+    )
+    exact = imported(saved(model, tmp_path / "bare.onnx"), spec=f"observation = [{terms}]")
+    policy, size = rounded(exact.path, name), exact.contract.observation_size
+    rows = np.random.default_rng(1).uniform(low, high, (2000, size))
+    assert np.abs(episode(policy, rows) - episode(exact, rows)).max() <= 2 * policy.check_error

@@ -294,7 +294,7 @@ def test_two_convolutions_need_no_reordering_between_them(tmp_path):
     nodes = nodes_of("a = Conv x w b", "r = Relu a", "c = Conv r v", "y = Elu c")
     constants = {"w": normal(4, 2, 3, 3), "b": normal(4), "v": normal(5, 4, 2, 2)}
     layers = assert_native_agrees(tmp_path / "m.onnx", nodes, [1, 2, 6, 6], constants)
-    assert [layer.split()[0] for layer in layers] == ["Copy", "Dense", "Copy", "Dense", "Copy"]
+    assert [layer.split()[0] for layer in layers] == ["Dense", "Dense", "Copy"]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ class Random {
 /// Where one element of the observation is tried.
 struct Element {
   Element(const Contract& contract, std::size_t i)
-      : low(contract.observation_warning_low[i]), high(contract.observation_warning_high[i]) {
+      : low(std::max(contract.observation_warning_low[i], contract.observation_limit_low[i])),
+        high(std::min(contract.observation_warning_high[i], contract.observation_limit_high[i])) {
     const std::size_t size = contract.observation_size;
     const std::size_t rows = contract.check_observations.size() / size;
     double sum = 0, squares = 0;
@@ -43,11 +44,11 @@ struct Element {
       squares += std::pow(contract.check_observations[row * size + i] - mean, 2);
     spread = float(std::sqrt(squares / double(std::max<std::size_t>(rows - 1, 1))));
     // So few samples cannot tell a small mean from zero, where a robot at rest is.
-    centre = std::abs(mean) > spread ? float(mean) : 0;
+    centre = within(std::abs(mean) > spread ? float(mean) : 0);
     has_range = std::isfinite(high - low);
-    low = std::max({low, contract.observation_limit_low[i], has_range ? low : centre - 4 * spread});
-    high = std::min(
-        {high, contract.observation_limit_high[i], has_range ? high : centre + 4 * spread});
+    if (has_range) return;
+    low = std::max(low, centre - 4 * spread);
+    high = std::min(high, centre + 4 * spread);
   }
 
   float within(float value) const { return std::min(std::max(value, low), high); }
@@ -83,7 +84,8 @@ class Trials {
   Trials(const Policy& exact, const Backend& rounded)
       : contract_(exact.contract()),
         exact_(backend_of(exact).make_engine()),
-        rounded_(rounded.make_engine()) {
+        rounded_(rounded.make_engine()),
+        long_run_{Floats(contract_.observation_size), Player(contract_), Player(contract_)} {
     for (std::size_t i = 0; i < contract_.observation_size; ++i)
       elements_.emplace_back(contract_, i);
     if (contract_.memory_kind != MemoryKind::unstable) return;
@@ -94,13 +96,21 @@ class Trials {
   }
 
   /// The worst step of an episode. They take turns to stay near a check vector, to scatter around
-  /// the centre, and to cross the whole range; each at a scale and a pace of its own.
+  /// the centre, to cross all ranges, and to cross some, since one wide range may saturate the
+  /// action and hide the others' errors. Half of them go on with the memory that the last such one
+  /// left.
   Sample episode(std::size_t number) {
     const std::size_t size = elements_.size(), rows = contract_.check_observations.size() / size;
     const float* const check = &contract_.check_observations[number / 4 % rows * size];
-    const float scale = 1.25f * random_.uniform();
+    const float scale = 1.25f * random_.uniform(), share = number % 4 == 3 ? random_.uniform() : 1;
     const float kept = contract_.state_size && number / 4 % 2 ? 1 - random_.uniform() / 4 : 0;
-    Sample now{Floats(size), Player(contract_), Player(contract_)}, worst = now;
+    std::vector<bool> crosses;
+    for (const Element& e : elements_) crosses.push_back(e.has_range && random_.uniform() < share);
+    const bool goes_on = !guard_ && number / 8 % 2;
+    Sample fresh = long_run_;
+    fresh.exact = fresh.rounded = Player(contract_);
+    Sample &now = goes_on ? long_run_ : fresh, worst = fresh;
+    worst.error = -1;
     for (std::size_t step = 0; step < episode_steps; ++step) {
       for (std::size_t i = 0; i < size; ++i) {
         if (step > 0 && kept > 0 && random_.uniform() < kept) continue;
@@ -108,8 +118,8 @@ class Trials {
         const float noise = e.spread * random_.normal();
         now.observation[i] = e.within(number % 4 == 0   ? check[i] + scale / 2 * noise
                                       : number % 4 == 1 ? e.centre + scale * noise
-                                      : e.has_range ? e.low + random_.uniform() * (e.high - e.low)
-                                                    : e.centre + noise);
+                                      : crosses[i] ? e.low + random_.uniform() * (e.high - e.low)
+                                                   : e.centre + noise);
       }
       if (guard_ && (step == 0 || !guard_->step(now.observation, now.exact.action).ok())) {
         guard_->reset();
@@ -132,7 +142,8 @@ class Trials {
       const float reach = 0.1f * random_.uniform();
       for (std::size_t i = 0; i < elements_.size(); ++i) {
         const Element& e = elements_[i];
-        const float move = reach * (e.high - e.low) / 4 * random_.normal();
+        const float far = 8 * std::max(std::abs(next.observation[i] - e.centre), e.spread);
+        const float move = reach * std::min(e.high - e.low, far) / 4 * random_.normal();
         next.observation[i] = e.within(next.observation[i] + move);
       }
       judge(next);
@@ -157,6 +168,7 @@ class Trials {
 
   const Contract& contract_;
   std::unique_ptr<Engine> exact_, rounded_;
+  Sample long_run_;
   /// With no robot to answer it, unstable memory grows without end. It starts anew where the guard
   /// would stop it.
   std::optional<Runner> guard_;
