@@ -135,6 +135,13 @@ class Guarded(_core.Runner):
         """Any thread may read them."""
         return Counters(*self._counters())
 
+    def prepare(self) -> None:
+        """Call it shortly before the observation arrives, to make the step quicker.
+
+        It warms the caches, and computes what depends only on the memory. No action changes.
+        """
+        _core.Runner.step(self, self._rehearsal, None, 0.0)
+
     def observation(self, name: str | None = None) -> Floats:
         """A buffer to fill and pass to `step`, or the part of it that holds a term or an element.
 

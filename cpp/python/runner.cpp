@@ -20,7 +20,7 @@ struct PythonRunner {
   PythonRunner(const Policy& policy, const RunnerOptions& options)
       : runner(policy, options),
         action(policy.action_size()),
-        unread(static_cast<py::ssize_t>(policy.observation_size())),
+        rehearsal(static_cast<py::ssize_t>(policy.observation_size())),
         needs_age(options.max_age) {}
 
   /// A Python back end, or a client, lets other threads in while it works.
@@ -30,9 +30,8 @@ struct PythonRunner {
 
   Runner runner;
   std::vector<float> action;
-  /// The observation of a rehearsal, in which a step only calls prepare().
-  Floats unread;
-  bool is_rehearsal = false;
+  /// A step on this very array only prepares, so that Python's side of a step is rehearsed too.
+  Floats rehearsal;
   bool needs_age;
   /// Only a client has one.
   std::shared_ptr<Remote> remote;
@@ -68,8 +67,9 @@ float* direct(py::handle object, std::size_t size, int more_flags = 0) {
 /// `converted` keeps a converted observation alive.
 Span<const float> read_observation(py::handle self, PythonRunner& wrapped, py::handle observation,
                                    py::object& converted) {
-  if (wrapped.recorder_is_lost && !wrapped.is_rehearsal) self.attr("_on_lost_recorder")();
-  if (wrapped.lacks_pose && !wrapped.is_rehearsal) {
+  const bool is_real = !observation.is(wrapped.rehearsal);
+  if (wrapped.recorder_is_lost && is_real) self.attr("_on_lost_recorder")();
+  if (wrapped.lacks_pose && is_real) {
     wrapped.lacks_pose = false;
     self.attr("_on_missing_pose")();
   }
@@ -117,7 +117,10 @@ py::object step(py::handle self, py::handle observation, py::handle out, py::han
   py::object converted;
   const Span<const float> values = read_observation(self, wrapped, observation, converted);
   return deliver(self, wrapped, out, [&] {
-    if (wrapped.is_rehearsal) return wrapped.runner.prepare(), Status{};
+    if (observation.is(wrapped.rehearsal)) {
+      wrapped.remote ? wrapped.remote->prepare() : wrapped.runner.prepare();
+      return Status{};
+    }
     if (!wrapped.remote) return wrapped.runner.step(values, wrapped.action, age);
     wrapped.remote->begin(wrapped.runner, values, age);
     return wrapped.remote->finish(self, wrapped.runner, wrapped.action);
@@ -148,8 +151,8 @@ void bind_halves(py::class_<PythonRunner>& runner) {
 }
 
 /// A plain CPython method: pybind11's dispatch alone takes as long as a small policy's whole step.
-[[gnu::noinline]] PyObject* step_method(PyObject* self, PyObject* const* arguments,
-                                        Py_ssize_t count, PyObject* keywords) {
+PyObject* step_method(PyObject* self, PyObject* const* arguments, Py_ssize_t count,
+                      PyObject* keywords) {
   try {
     constexpr const char* names[] = {"obs", "out", "age"};
     constexpr const char* usage = "the call is step(obs, out=None, age=None)";
@@ -180,20 +183,6 @@ PyMethodDef step_definition = {
     METH_FASTCALL | METH_KEYWORDS,
     "step($self, obs, out=None, age=None)\n--\n\n"
     "The action for one observation, `age` seconds old: a new float32 array, or `out` filled."};
-
-/// Python's side of a step is as cold as the runner's, so it is rehearsed too.
-void prepare(py::handle self) {
-  PythonRunner& wrapped = self.cast<PythonRunner&>();
-  wrapped.expect_idle();
-  if (wrapped.remote) return wrapped.remote->prepare();
-  const py::float_ age(0.0);
-  PyObject* const arguments[] = {wrapped.unread.ptr(), Py_None, age.ptr()};
-  wrapped.is_rehearsal = true;
-  const auto result =
-      py::reinterpret_steal<py::object>(step_method(self.ptr(), arguments, 3, nullptr));
-  wrapped.is_rehearsal = false;
-  if (!result) throw py::error_already_set();
-}
 
 void bind_status(py::module_& module) {
   py::native_enum<Fault> faults(module, "Fault", "enum.IntEnum", "Why a step failed.");
@@ -304,9 +293,7 @@ void bind_runner(py::module_& module) {
       .def("reset", reset, py::arg("pose") = py::none(),
            "Clear the policy's memory, the held action and the latch. The change limit and the "
            "blend start from `pose`, or else from the observed joint positions or the safe action.")
-      .def("prepare", prepare,
-           "Call it shortly before the observation arrives: it warms the caches, and computes what "
-           "depends only on the policy's memory. No action changes.")
+      .def_readonly("_rehearsal", &PythonRunner::rehearsal)
       .def(
           "trip", [](PythonRunner& self) { self.runner.trip(); },
           "From any thread: the next step latches, with the fault `tripped`.")
