@@ -40,13 +40,16 @@ def _networks(policies: Path, scratch: Path) -> dict[str, networks.Network]:
     return {name: network.sealed(scratch / f"{name}.onnx") for name, network in bare.items()}
 
 
-def _measure(parts: list[str], policies: Path, scratch: Path, effort: float) -> dict[str, Any]:
+def _measure(
+    parts: list[str], policies: Path, scratch: Path, effort: float, report: dict[str, Any]
+) -> None:
     timed, conditions = _networks(policies, scratch), steps.conditions(effort)
     yardstick, warm = timed["yardstick"], {"warm": conditions["warm"]}
 
-    report: dict[str, Any] = {}
     if "steps" in parts:
-        report["steps"] = {name: steps.measure(each, warm) for name, each in timed.items()}
+        report["steps"] = {
+            name: steps.measure(each, warm, reduced=True) for name, each in timed.items()
+        }
     if "paced" in parts:
         cases = {n: (each.path, each.observations) for n, each in timed.items() if n != "small"}
         g1 = files.imported(policies / "unitree-lab-g1.onnx", scratch)
@@ -71,7 +74,6 @@ def _measure(parts: list[str], policies: Path, scratch: Path, effort: float) -> 
         report["files"] = files.measure(policies, scratch / "files", effort)
     if "loading" in parts:
         report["loading"] = files.loading(yardstick.path, effort)
-    return report
 
 
 def _print_figures(title: str, figures: dict[str, Any]) -> None:
@@ -97,10 +99,13 @@ def main() -> None:
 
     torch.set_num_threads(1)
     print("Measuring. Leave the machine idle.", file=sys.stderr)
-    with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
-        report = _measure(options.parts or list(PARTS), policies, Path(scratch), options.effort)
-    for part, figures in report.items():
-        _print_figures(part, figures)
+    report: dict[str, Any] = {}
+    try:
+        with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
+            _measure(options.parts or list(PARTS), policies, Path(scratch), options.effort, report)
+    finally:  # a part that fails does not lose those before it
+        for part, figures in report.items():
+            _print_figures(part, figures)
     report |= {
         "targets": targets.assess(report, native.l2_bytes() / 1e6),
         "processor": processor(),

@@ -60,10 +60,19 @@ def _onnx_runtime_in_cpp(network: Network) -> Contestant:
     return found
 
 
+def _reduced(network: Network) -> dict[str, Contestant]:
+    path = network.path
+    return {f"c++ td3{name}": each for name, each in _formats(network).items() if name} | {
+        "python td3 int8": in_python(Policy(path, int8_tolerance=_TOLERANCES["int8"])),
+        "python litert int8": litert_int8(path),
+    }
+
+
 def _in_cpp(network: Network) -> dict[str, Contestant]:
     rows = network.observations
     layers = [native.Layer(w, b, getattr(native.Activation, kind)) for w, b, kind in network.layers]
-    found = {f"c++ td3{name}": each for name, each in _formats(network).items()} | {
+    found = {
+        "c++ td3": native.td3(str(network.path), ""),
         "c++ onnxruntime": _onnx_runtime_in_cpp(network),
         "c++ eigen": fastest(native.eigen(layers), rows, _TRIAL),
         "c++ read once": read_once(network.weight_count(), rows),
@@ -77,9 +86,7 @@ def _in_python(network: Network) -> dict[str, Contestant]:
     path, buffer = network.path, np.zeros((1, network.sizes[0]), np.float32)
     found: dict[str, Contestant] = {
         "python td3": in_python(Policy(path, "native")),
-        "python td3 int8": in_python(Policy(path, int8_tolerance=_TOLERANCES["int8"])),
         **{f"python {name}": make(path) for name, make in RUNTIMES.items()},
-        "python litert int8": litert_int8(path),
         "python torchscript": peers.torchscript(network, buffer),
         "python numpy": peers.numpy(network, buffer),
     }
@@ -110,11 +117,12 @@ def net_of_clock(contestants: dict[str, Contestant], rows: Floats, condition: Co
     }
 
 
-def measure(network: Network, under: dict[str, Condition]) -> dict[str, Figures]:
-    contestants, rows = (
-        _checked(_in_cpp(network) | _in_python(network), network),
-        network.observations,
-    )
+def measure(
+    network: Network, under: dict[str, Condition], reduced: bool = False
+) -> dict[str, Figures]:
+    """With `reduced`, also in float16 and int8."""
+    found = _in_cpp(network) | _in_python(network) | (_reduced(network) if reduced else {})
+    contestants, rows = _checked(found, network), network.observations
     return {name: net_of_clock(contestants, rows, each) for name, each in under.items()}
 
 
