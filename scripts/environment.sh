@@ -130,3 +130,22 @@ install_peers() {
   )
   touch build/peers/complete
 }
+
+# Libraries whose dependencies conflict with td3's, in an environment that sees .venv for torch.
+install_libraries() {
+  local folder=$PWD/build/libraries wanted
+  local site='import site; print(site.getsitepackages()[0])'
+  wanted=$(requirements libraries)
+  if [ "$wanted" != "$(cat "$folder/requirements.txt" 2>/dev/null)" ]; then
+    python -m venv --clear "$folder"
+    python -c "$site" >"$("$folder/bin/python" -c "$site")/shared.pth"
+    PATH=$folder/bin:$PATH pip_install --no-warn-conflicts -r <(echo "$wanted")
+    echo "$wanted" >"$folder/requirements.txt"
+  fi
+}
+
+# gymnasium-robotics, with the last MuJoCo on which its Fetch runs.
+install_fetch() {
+  [ -d build/fetch/gymnasium_robotics ] ||
+    pip_install --no-deps --target build/fetch mujoco==3.3.7 gymnasium-robotics pettingzoo
+}

@@ -98,3 +98,14 @@ def short_run(tmp_path):
     return lambda env=None, **settings: train(
         env, **SMALL | {"steps": 60, "out": tmp_path / "run"} | settings
     )
+
+
+@pytest.fixture(scope="session")
+def swinger(tmp_path_factory):
+    """A policy that swings Pendulum up and balances it."""
+    from td3_train import export, train
+
+    settings = {"actor_hidden": [64, 64], "critic_hidden": [64, 64], "gamma": 0.98, "tau": 0.02}
+    settings |= {"actor_lr": 1e-3, "critic_lr": 1e-3, "batch_size": 128, "threads": 1}
+    run = train("Pendulum-v1", steps=10_000, out=tmp_path_factory.mktemp("swing"), **settings)
+    return export(run, run.path / "policy.onnx")

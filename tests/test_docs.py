@@ -40,6 +40,7 @@ NOT_RUN = [
     "ray start",  # it needs several machines; tests/cluster has two nodes on one
     "on_configure",  # it needs ROS
     "robot.is_on()",  # it needs a robot's SDK; tests/journeys/test_walking.py gives it one
+    "gymnasium_robotics",  # it needs an older MuJoCo; `scripts/bench reuse fetch` has one
     "/quadruped",  # tests/journeys/test_quadruped.py does as they say
 ]
 EXAMPLES = [
@@ -72,6 +73,9 @@ def folder(tmp_path, monkeypatch, policy_file):
     torch.save(torch.nn.Sequential(*layers).state_dict(), "actor.pth")
     Path("examples").symlink_to(ROOT / "examples")
     np.savetxt("robot.csv", normal(30, 3), delimiter=",")
+    rows = normal(51, 3).clip(-1, 1)
+    log = {"obs": rows[:-1], "action": rows[1:, :1], "reward": rows[1:, 0], "next_obs": rows[1:]}
+    np.savez("monday.npz", terminated=np.zeros(50, bool), **log)
     Path("arm.py").write_text("import gymnasium\nmake_env = lambda: gymnasium.make('Pendulum-v1')")
     statistics = SimpleNamespace(mean=np.zeros(3), var=np.ones(3))
     wrapper = SimpleNamespace(obs_rms=statistics, norm_obs=True, epsilon=1e-8, clip_obs=10.0)

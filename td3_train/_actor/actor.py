@@ -1,5 +1,6 @@
 """An actor, whole: what training acts with, a worker is sent, `eval` runs and `export` writes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -61,6 +62,11 @@ def log_deviations(sums: Rows) -> Rows:
     """From the second half of a stochastic actor's last sums. From -10 to 2, and at first -1.2."""
     inner = sums / 6 + 0.5
     return 6 * (np.tanh(inner) if isinstance(inner, np.ndarray) else inner.tanh()) - 4
+
+
+def deviation_sum(deviation: float) -> float:
+    """The inverse of `log_deviations`, from a deviation."""
+    return 6 * (math.atanh((max(math.log(deviation), -9) + 4) / 6) - 0.5)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def diagnose(trained: TrainedActor) -> Diagnosis | None:
     """On the steps that came just before it was taken, without exploration noise."""
     actions = trained.interface.actions
     can_move = actions.half_range > 0
-    if not (trained.is_trained and can_move.any()):
+    if not (trained.is_trained and trained.updates and can_move.any()):
         return None
     unit = trained.actor.unit_actions(trained.typical_inputs)
     share = np.mean(abs(unit[:, can_move]) >= _AT_A_BOUND)

@@ -78,7 +78,8 @@ class TrainedActor:
 
     @property
     def is_trained(self) -> bool:
-        return self.updates >= self.config.policy_delay
+        config = self.config
+        return bool(config.init) or self.updates >= (config.actor_starts or 0) + config.policy_delay
 
     @cached_property
     def scaling(self) -> Scaling:

@@ -17,7 +17,9 @@ from td3_train._agent.state import AgentState
 from td3_train._arrays import HOST, Device, Indices, Rows, device_for, device_of, is_tensor
 from td3_train._config.schema import Config
 from td3_train._config.settings import resolve
-from td3_train._data.datasets import load_transitions, read_transitions
+from td3_train._data.datasets import read_transitions
+from td3_train._data.recordings import Reward
+from td3_train._data.sources import read_log
 from td3_train._envs.batch import Steps
 from td3_train._envs.forms import as_gymnasium_space
 from td3_train._envs.interface import Interface
@@ -52,6 +54,8 @@ class Agent:
                 "action_delay is for `train`, which steps the env. In a loop of your own, give the "
                 "env an earlier action, and `observe` the newest"
             )
+        for name in (name for name in ("init", "her") if getattr(config, name)):
+            raise UsageError(f"{name} is for `train`, which has the env")
         spaces = as_gymnasium_space(observation_space), as_gymnasium_space(action_space)
         state = AgentState(config, Interface.of(*spaces, config).described_by(config))
         self._acting: AgentState | ActorState = state
@@ -131,12 +135,17 @@ class Agent:
             state.all_slots() if env_index is None else state.slots(self._envs(None, env_index)[0])
         )
 
-    def add_data(self, data: str | os.PathLike[str] | Mapping[str, Any]) -> int:
-        """Fill the buffer from logged transitions, which count towards the warm-up."""
+    def add_data(
+        self, data: str | os.PathLike[str] | Mapping[str, Any], reward: Reward | None = None
+    ) -> int:
+        """Fill the buffer from logged transitions, which count towards the warm-up.
+
+        `data` and `reward` are as for `train`, or `data` maps names to arrays.
+        """
         if isinstance(data, Mapping):
             log = read_transitions(data, self._state.interface)
         else:
-            log = load_transitions(Path(data), self._state.interface)
+            log = read_log(Path(data)).steps(self._state.interface, reward)
         self._state.add_logged(log)
         return len(log.envs)
 

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from td3_serve._errors import UsageError
+from td3_train._actor.actor import Actor
 from td3_train._actor.history import History
+from td3_train._actor.layers import Linear
 from td3_train._actor.trained import ACTORS, RECENT_INPUTS, TrainedActor, describe, read_interface
 from td3_train._agent.reviewer import Reviewer
 from td3_train._arrays import HOST, Indices, Rows, device_of, gpu
@@ -19,6 +21,7 @@ from td3_train._config.schema import Config, first_update, warmup
 from td3_train._config.settings import amend
 from td3_train._data.datasets import fingerprint
 from td3_train._data.experience import Experience
+from td3_train._data.hindsight import rows_for
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import first_non_finite, magnitude
@@ -69,6 +72,14 @@ class AgentState:
         self._slots: dict[Hashable, int] = {}
         self._updates_owed, self._last_batch = 0.0, 1
 
+    def start_from(self, actor: Actor) -> None:
+        """Of `init`. The config has its shape."""
+        self.learner.start_from([each for each in actor.layers if isinstance(each, Linear)])
+        assert actor.normalizer
+        self.experience.scaling.adopt(
+            actor.normalizer.picked(range(actor.inputs.observations.size))
+        )
+
     def slots(self, env_indices: Iterable[Hashable]) -> Indices:
         known = len(self._slots)
         slots = [self._slots.setdefault(index, len(self._slots)) for index in env_indices]
@@ -79,7 +90,8 @@ class AgentState:
 
     @property
     def warmup_left(self) -> int:
-        return warmup(self.config) - self.steps - self.logged
+        """The steps of random actions that are still to come."""
+        return 0 if self.config.init else warmup(self.config) - self.steps - self.logged
 
     def act(self, slots: Indices, rows: Rows, explores: bool = True) -> Rows:
         """In the env's units, in float64."""
@@ -168,8 +180,9 @@ class AgentState:
         return np.allclose(first, units, atol=1e-6)
 
     def add_logged(self, log: Steps, name: str = "") -> None:
-        if (rows := len(log.envs)) > self.config.buffer_size:
-            raise UsageError(f"the data has {rows:,} transitions: raise buffer_size to hold them")
+        rows, held = len(log.envs), self.logged if self.config.logged_share else 0
+        if (needed := rows_for(self.config, held + rows)) > self.config.buffer_size:
+            raise UsageError(f"the data has {needed:,} transitions: raise buffer_size to hold them")
         self.experience.point_out_other_units(log.action)
         self.experience.add_logged(log)
         self.experience.scaling.review_soon()
@@ -177,7 +190,9 @@ class AgentState:
         self.datasets.append({"name": name, "rows": rows, "sha256": fingerprint(log)})
 
     def update(self) -> Losses | None:
-        """Makes the updates that the last batch of steps has earned."""
+        """Makes the updates that the last batch of steps has earned. Offline, it makes one."""
+        if self.config.offline:
+            return self._update_offline()
         learning = self.steps + self.logged - first_update(self.config) + 1
         is_learning = learning > 0 and len(self.experience.buffer) > 0
         if is_learning:
@@ -192,6 +207,15 @@ class AgentState:
             self._updates_owed -= 1
             self.executor.update(self.random)
         return self._losses() if self.learner.updates > before else None
+
+    def _update_offline(self) -> Losses:
+        if not len(self.experience.buffer):
+            raise UsageError("an offline run learns from logged data, and there is none yet")
+        if not self.learner.updates or self.experience.scaling.is_due:
+            self.reviewer.review(self.steps, True)
+        self.executor.update(self.random)
+        self.steps += 1
+        return self._losses()
 
     def _losses(self) -> Losses:
         return self.learner.losses(self.experience.reward_divisor)

@@ -40,7 +40,19 @@ TrainingDeviceOption = Annotated[
 ]
 DataOption = Annotated[
     list[Path] | None,
-    typer.Option(metavar="F.npz", help="Logged transitions to start from; repeatable."),
+    typer.Option(
+        metavar="FILE|minari:ID",
+        help="Logged transitions: .npz, HDF5, a recording or a Minari dataset; repeatable.",
+    ),
+]
+InitOption = Annotated[
+    Path | None, typer.Option(metavar="RUN|POLICY", help="Start from this actor, not a random one.")
+]
+OfflineOption = Annotated[
+    bool,
+    typer.Option(
+        "--offline", help="Learn from --data alone. ENV only evaluates, and a step is an update."
+    ),
 ]
 NumEnvsOption = Annotated[
     int | None, typer.Option(help="Copies of a single env to step together. Default: 1.")
@@ -86,7 +98,13 @@ def train(
     steps: StepsOption = None,
     seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
     device: TrainingDeviceOption = None,
+    init: InitOption = None,
+    offline: OfflineOption = False,
     data: DataOption = None,
+    reward: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME", help="For recordings: reward(obs, action, next_obs)."),
+    ] = None,
     num_envs: NumEnvsOption = None,
     workers: WorkersOption = None,
     address: AddressOption = None,
@@ -109,12 +127,22 @@ def train(
         device=device,
         num_envs=num_envs,
         workers=workers,
+        init=init,
+        offline=offline or None,
     )
 
     from td3_train._run.train import train
 
     with results_only():
-        run = train(config=config, data=data, out=out, resume=resume, address=address, **settings)
+        run = train(
+            config=config,
+            data=data,
+            reward=reward,
+            out=out,
+            resume=resume,
+            address=address,
+            **settings,
+        )
     best = "" if run.best_return is None else f", best evaluation {rounded(run.best_return)}"
     print(f"{run.path}: {run.agent.steps} steps{best}", file=lossy(sys.stdout), flush=True)
 
@@ -136,6 +164,8 @@ def sweep(
     steps: StepsOption = None,
     seed: Annotated[int | None, typer.Option(help="The first. Default: 0.")] = None,
     device: TrainingDeviceOption = None,
+    init: InitOption = None,
+    offline: OfflineOption = False,
     data: DataOption = None,
     num_envs: NumEnvsOption = None,
     workers: WorkersOption = None,
@@ -171,6 +201,8 @@ def sweep(
         device=device,
         num_envs=num_envs,
         workers=workers,
+        init=init,
+        offline=offline or None,
     )
     with results_only():
         found = sweep(

@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. docs/settings.md explains each."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -57,6 +58,10 @@ def _as_range(value: Any) -> Any:
     if len(ends) not in (1, 2):
         raise ValueError("it is one number of steps, or the least and the most")
     return [ends[0], ends[-1]]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _off_as_zero(value: Any) -> Any:
@@ -120,6 +125,16 @@ class Config(BaseModel):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _Word] = "auto"
     executor: Annotated[Literal["auto", "torch", "compiled"], _Word] = "auto"
     threads: Annotated[Annotated[Whole, Field(ge=1, le=1024)] | None, _Auto] = None
+
+    # What there is to start from
+    init: Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_path_as_text)] = (
+        None
+    )
+    offline: bool = False
+    actor_starts: Annotated[Count | None, _Auto] = None
+    bc_weight: Annotated[NotNegative | None, _Auto] = None
+    logged_share: Annotated[Real, Field(ge=0, lt=1)] = 0.5
+    her: bool = False
 
     # Workers
     workers: Annotated[Whole, Field(ge=0, le=10_000)] = 0
@@ -232,6 +247,7 @@ class Config(BaseModel):
             "normalize_rewards = true, or a reward_scale that keeps the values there": (
                 has_atoms and not (self.normalize_rewards or self.reward_scale)
             ),
+            "an offline run steps no env, so it has no workers": self.offline and self.workers,
             "batch_norm needs a batch_size of at least 2": self.batch_norm and self.batch_size == 1,
             "normalize_rewards would undo reward_scale. Give only one of them": (
                 self.normalize_rewards and self.reward_scale
@@ -268,8 +284,10 @@ def keeps_successors(config: Config) -> bool:
 
 
 def warmup(config: Config, longest: int | None = None) -> int:
-    """Steps of random actions: as set, or else the preset's, cut to a tenth of a shorter run."""
-    longest = longest or longest_warmup(config.preset)
+    """Steps before learning, of random actions unless there is an `init`: as set, or else
+    the preset's, cut to a tenth of a shorter run.
+    """
+    longest = 0 if config.offline else longest or longest_warmup(config.preset)
     return min(longest, config.steps // 10) if config.warmup_steps is None else config.warmup_steps
 
 
@@ -279,7 +297,24 @@ def first_update(config: Config) -> int:
 
 
 def planned_updates(config: Config) -> int:
+    if config.offline:
+        return config.steps
     return max(round((config.steps - first_update(config)) * config.updates_per_step), 1)
+
+
+def critics_alone(config: Config) -> int:
+    """Updates before the actor's first. A new critic's gradient would ruin a good actor."""
+    usual = min(planned_updates(config) // 4, 10_000) if config.init else 0
+    return usual if config.actor_starts is None else config.actor_starts
+
+
+def cloning_weight(config: Config) -> float:
+    """TD3+BC weighs the value by 2.5, which is the same as weighing the distance by this.
+
+    A given actor needs it too: its critics have only seen actions that are close to its own.
+    """
+    usual = 0.4 if config.offline or config.init else 0
+    return usual if config.bc_weight is None else config.bc_weight
 
 
 # These take "auto" for None.
@@ -304,7 +339,7 @@ FIXED_AT_START = frozenset(
         *("previous_action", "action_low", "action_high", "critic_layer_norm"),
         *("actor_observations", "critic_observations", "observation_min_std"),
         *("critic_atoms", "batch_norm", "weight_norm", "stochastic_actor", "normalize_rewards"),
-        "target_actor",
+        *("target_actor", "init", "her"),
     }
 )
 
@@ -314,4 +349,5 @@ BEFORE_THE_SETTING: dict[str, JsonValue] = {
     "observation_min_std": 0.0,
     "actor_observations": ["*"],
     "max_episode_steps": 0,
+    "logged_share": 0.0,
 }

@@ -18,6 +18,7 @@ from td3_train._config.schema import (
     DESCRIPTIVE,
     FIXED_AT_START,
     Config,
+    critics_alone,
     keeps_successors,
     planned_updates,
     warmup,
@@ -43,7 +44,7 @@ _MARKS_OF_A_WHOLE_CONFIG = {
     "critic_layer_norm",
 }
 # Unless they are given, these follow from other settings when a run starts.
-_DERIVED = ("lr_decay_updates", "learning_starts", "warmup_steps")
+_DERIVED = ("actor_starts", "lr_decay_updates", "learning_starts", "warmup_steps")
 # What other libraries call a setting, where spelling alone would not lead to ours.
 _KNOWN_AS = {
     "lr": "'actor_lr' and 'critic_lr'",
@@ -136,6 +137,8 @@ def gather(
     given = merge(_for_another_run(_read_as_written(Path(file))) if file else {}, settings, named)
     if isinstance(given.get("env"), str):
         given["env"] = absolute_name(given["env"])
+    if given.get("init") and isinstance(given["init"], str | os.PathLike):
+        given["init"] = os.path.abspath(given["init"])
     return given
 
 
@@ -214,6 +217,10 @@ def resolve(settings: Mapping[str, Any], stored_preset: Settings | None = None) 
     if config.learning_starts is None and preset in LEARNING_STARTS_IN_BATCHES:
         settled["learning_starts"] = LEARNING_STARTS_IN_BATCHES[preset] * config.batch_size
     config = config.model_copy(update=settled)
+    if config.init:
+        # At a new actor's pace, a good one outruns what its critics know.
+        rate = config.actor_lr if "actor_lr" in given else float(f"{config.actor_lr / 10:g}")
+        config = config.model_copy(update={"actor_starts": critics_alone(config), "actor_lr": rate})
     return _with_schedule(config)
 
 

@@ -83,6 +83,7 @@ LATER: dict[str, Any] = {
     "final_lr_share": 1.0,
     "recency": 0.0,
     "warmup_hold": 1,
+    "logged_share": 0.0,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {

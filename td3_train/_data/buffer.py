@@ -13,6 +13,8 @@ from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 Fields = Mapping[str, Rows]
 
 _MOST_WAITING = 1024
+# Logs that take more of the buffer are overwritten in time, or too few other rows would fit.
+_MOST_KEPT = 0.9
 
 
 def _ranks(chances: Doubles, count: int, recency: float) -> Indices:
@@ -21,9 +23,14 @@ def _ranks(chances: Doubles, count: int, recency: float) -> Indices:
 
 
 class ReplayBuffer:
-    """The fields lie side by side in one table, so that one gather draws a batch."""
+    """The fields lie side by side in one table, so that one gather draws a batch.
 
-    def __init__(self, capacity: int, widths: Mapping[str, int], device: Device) -> None:
+    With a `logged_share`, logged rows get that much of each batch, and the ring passes over them.
+    """
+
+    def __init__(
+        self, capacity: int, widths: Mapping[str, int], device: Device, logged_share: float = 0
+    ) -> None:
         ends = list(accumulate(widths.values()))
         self.columns = {n: slice(end - widths[n], end) for n, end in zip(widths, ends, strict=True)}
         self.capacity, self.device, self.added = capacity, device, 0
@@ -39,15 +46,36 @@ class ReplayBuffer:
         self._waiting: list[Floats] = []
         # The counts of added rows at which logged data begins and ends, in turns.
         self.logs: list[int] = []
+        self._logged_share = logged_share
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
     def add(self, parts: Sequence[Rows]) -> None:
         """Side by side, they are whole rows."""
-        source = device_of(parts[0])
-        rows = source.xp.concatenate(parts, axis=1)
-        if source is HOST and self.device is not HOST and len(self._waiting) < _MOST_WAITING:
+        rows = device_of(parts[0]).xp.concatenate(parts, axis=1)
+        while self.logs and self._keeps_logs():
+            room = max(self.logs[0] + self.capacity - self.added, 0)
+            if room >= len(rows):
+                break
+            self._append(rows[:room])
+            self.flush()
+            rows, start, (_, stop, *self.logs) = rows[room:], self.added, self.logs
+            if stop + self.capacity > start:  # the oldest logs count as added anew, where they lie
+                self.added = stop + self.capacity
+                self.mark_logged(start)
+        self._append(rows)
+
+    def _keeps_logs(self) -> bool:
+        logged = sum(self.logs[1::2]) - sum(self.logs[::2])
+        return self._logged_share > 0 and logged <= _MOST_KEPT * self.capacity
+
+    def _append(self, rows: Rows) -> None:
+        if (
+            device_of(rows) is HOST
+            and self.device is not HOST
+            and len(self._waiting) < _MOST_WAITING
+        ):
             self._waiting.append(rows)
             self.added += len(rows)
             return
@@ -73,6 +101,8 @@ class ReplayBuffer:
 
     def mark_logged(self, start: int) -> None:
         """The rows since so many had been added."""
+        while self.logs and self.logs[-2] >= start:  # passed over since
+            del self.logs[-2:]
         if self.logs and self.logs[-1] == start:
             self.logs[-1] = self.added
         else:
@@ -83,12 +113,16 @@ class ReplayBuffer:
     def draw(self, random: np.random.Generator, count: int, recency: float) -> Indices:
         """Places of rows. One's chance grows as its rank, from the oldest, to the `recency`.
 
-        Logged rows have no rank: they get their share of the draws, evenly.
+        Logged rows have no rank, and are drawn evenly. Without a `logged_share`, they get as much
+        of a batch as they have of the buffer.
         """
-        if not recency:
-            return random.integers(0, min(self.added, self.capacity), count)
-        oldest, chances = self.added - len(self), random.random(count)
-        if not self.logs or self.logs[-1] <= oldest:
+        oldest = self.added - len(self)
+        has_logs = bool(self.logs) and self.logs[-1] > oldest
+        is_mixed = has_logs and self.logs != [oldest, self.added]
+        if not recency and not (is_mixed and self._logged_share):
+            return random.integers(0, len(self), count)
+        chances = random.random(count)
+        if not has_logs:
             return (oldest + _ranks(chances, len(self), recency)) % self.capacity
         # The spans of logged rows, and after them those of the others.
         edges = np.maximum([oldest, *self.logs, self.added], oldest)
@@ -97,7 +131,15 @@ class ReplayBuffer:
         ends = np.cumsum(stops - starts)
         logged, ranks = ends[len(self.logs) // 2 - 1], _ranks(chances, len(self), 0)
         is_own, own = ranks >= logged, len(self) - logged
-        ranks[is_own] = logged + _ranks((chances[is_own] * len(self) - logged) / own, own, recency)
+        if self._logged_share:  # but the first few steps do not fill their part many times over
+            is_own = np.arange(count) < min(round(count * (1 - self._logged_share)), own)
+            ranks = np.where(
+                is_own, logged + _ranks(chances, own, recency), _ranks(chances, logged, 0)
+            )
+        else:
+            ranks[is_own] = logged + _ranks(
+                (chances[is_own] * len(self) - logged) / own, own, recency
+            )
         span = ends.searchsorted(ranks, "right")
         places: Indices = stops[span] - ends[span] + ranks
         return places % self.capacity

@@ -1,9 +1,8 @@
-"""Logged transitions, from a .npz file or a mapping of arrays."""
+"""Logged transitions, from a mapping of arrays."""
 
 import hashlib
-import zipfile
+import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,30 @@ _COLUMNS = {
     "done": ("done", "dones"),
 }
 _OUR_NAME = {alias: name for name, aliases in _COLUMNS.items() for alias in aliases}
+# An element may be this share of its range outside it, and further in so many of the rows.
+_SLACK, _MOST_STRAYS = 0.25, 0.05
+
+
+def _our_name(key: str) -> str | None:
+    head, dot, term = key.strip().replace("/", ".").partition(".")
+    return name + dot + term if (name := _OUR_NAME.get(head.lower())) else None
+
+
+def is_column(key: str) -> bool:
+    return _our_name(key) is not None
+
+
+def term_sizes(arrays: Mapping[str, Any], column: str) -> dict[str, int]:
+    """Of "obs" or "action". One that has no terms has the one name ""."""
+    names = {key: (_our_name(key) or "").partition(".") for key in arrays}
+    sizes = {
+        term: math.prod(np.shape(arrays[key])[1:])
+        for key, (head, _, term) in names.items()
+        if head == column
+    }
+    if not sizes:
+        raise UsageError(f"there is no array {column!r}, only {listing(arrays)}")
+    return sizes
 
 
 class _Columns:
@@ -36,9 +59,8 @@ class _Columns:
         self._given = list(arrays)
         self._found: dict[str, Any] = {}
         for key in arrays:
-            head, dot, term = key.strip().replace("/", ".", 1).partition(".")
-            if name := _OUR_NAME.get(head.lower()):
-                self._add(name + dot + term, arrays[key])
+            if name := _our_name(key):
+                self._add(name, arrays[key])
         self.count = len(np.atleast_1d(self._column("reward")))
 
     def _add(self, name: str, value: Any) -> None:
@@ -117,8 +139,19 @@ def read_transitions(arrays: Mapping[str, Any], interface: Interface) -> Steps:
         columns.observations("obs", interface),
         columns.actions(interface),
     )
-    reward, next_obs = columns.rows("reward", 1)[:, 0], columns.observations("next_obs", interface)
-    return Steps.of(np.arange(columns.count), obs, action, reward, next_obs, *_endings(columns))
+    reward, rows = columns.rows("reward", 1)[:, 0], np.arange(columns.count)
+    if columns.has("next_obs") or not columns.has("truncated"):
+        next_obs = columns.observations("next_obs", interface)
+        return Steps.of(rows, obs, action, reward, next_obs, *_endings(columns))
+    # As in D4RL. Nothing is learnt from what follows a termination, and a time limit's is lost.
+    terminated, truncated = _endings(columns)
+    is_lost = (truncated | (rows == rows[-1])) & ~terminated
+    if is_lost.all():
+        raise UsageError("there is no array 'next_obs', and no row goes on in the next")
+    next_obs = obs[np.minimum(rows + ~terminated, rows[-1])]
+    is_cut = np.append(is_lost[1:], False) & ~terminated
+    log = Steps.of(rows, obs, action, reward, next_obs, terminated, is_cut)
+    return log.only(np.flatnonzero(~is_lost))
 
 
 def fingerprint(log: Steps) -> str:
@@ -129,17 +162,20 @@ def fingerprint(log: Steps) -> str:
     return digest.hexdigest()
 
 
-def load_transitions(path: Path, interface: Interface) -> Steps:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        if size > HOST.free_memory():
-            raise UsageError(f"its arrays take {size / 1e9:,.1f} GB, more than is free")
-        with np.load(path, allow_pickle=False) as arrays:
-            return read_transitions(arrays, interface)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
-        raise UsageError(
-            f"{path} is not a whole .npz file of plain arrays ({error}). Save it with numpy.savez"
-        ) from None
+def expect_within_spaces(log: Steps, interface: Interface) -> None:
+    """A few strays are sensors' noise. Many are other units, another order or another env."""
+    actions, stored = interface.actions, interface.stored_observations
+    declared = interface.declared_range[:, interface.columns(stored)]
+    labels = actions.names or [f"element {i}" for i in range(actions.size)]
+    for what, rows, (low, high), names in (
+        ("action", log.action, np.array([actions.low, actions.high]), labels),
+        ("observation", log.obs, declared, stored.labels),
+    ):
+        slack = _SLACK * np.where(np.isfinite(high - low), high - low, 0) + 1e-6 * abs(rows).max(0)
+        shares = ((rows < low - slack) | (rows > high + slack)).mean(0)
+        for i in np.flatnonzero(shares > _MOST_STRAYS):
+            raise UsageError(
+                f"its {what} {names[i]} goes from {rows[:, i].min():g} to {rows[:, i].max():g}, "
+                f"and is outside the run's {low[i]:g} to {high[i]:g} in {shares[i]:.0%} of the "
+                "rows. Is it in the env's units and order?"
+            )

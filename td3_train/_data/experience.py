@@ -14,11 +14,13 @@ from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 from td3_train._config.schema import Config, keeps_successors
 from td3_train._data.buffer import Fields, ReplayBuffer
 from td3_train._data.first_steps import FirstSteps
+from td3_train._data.hindsight import Hindsight
 from td3_train._data.noise import noise_deviations
 from td3_train._data.returns import ReturnStatistics
 from td3_train._data.scaling import Scaling
 from td3_train._data.windows import Windows
 from td3_train._envs.batch import Steps
+from td3_train._envs.goals import Goals
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import magnitude
 from td3_train._run.checkpoint import Arrays, Checkpoint, within
@@ -67,12 +69,14 @@ class Experience:
         elements |= {f"next_{name}": each for name, each in seen.items()} | {"discount": [-1]}
         self._elements = np.array([element for each in elements.values() for element in each])
         widths = {name: len(each) for name, each in elements.items() if each}
-        self.buffer = ReplayBuffer(config.buffer_size, widths, device)
+        self.buffer = ReplayBuffer(config.buffer_size, widths, device, config.logged_share)
         self.scaling = Scaling(size, config)
         self.sensor_noise = noise_deviations(config, interface)
         self.first_steps = FirstSteps(self._actors, interface.actions.size)
         self.returns = ReturnStatistics() if config.normalize_rewards else None
-        self.history, self.windows = self._episodes(0)
+        self.history, self.windows, self.hindsight = self._episodes(0)
+        # For `her`. Whoever has the env sets it.
+        self.goals: Goals | None = None
         # The statistics' count and the rewards' divisor that they are of, or None if out of date.
         self._normalizers_at: float | None = None
         self._normalizers_by: float | None = None
@@ -80,10 +84,11 @@ class Experience:
         self._normalizers: tuple[Normalizer | None, Normalizer | None] = None, None
         self._warned_of_bounds = False
 
-    def _episodes(self, count: int) -> tuple[History, Windows]:
+    def _episodes(self, count: int) -> tuple[History, Windows, Hindsight | None]:
         windows = Windows(self._config.n_step, self._config.gamma, self.buffer)
         windows.reserve(count)
-        return self.inputs.history(count), windows
+        hindsight = Hindsight(self._config, self.buffer.columns, self._elements)
+        return self.inputs.history(count), windows, hindsight if self._config.her else None
 
     def reserve(self, count: int) -> None:
         self.history.reserve(count)
@@ -210,32 +215,55 @@ class Experience:
             rewards = steps.reward.clip(-most, most)
             returns = self.windows.discounted(steps.envs, rewards, steps.ended)
             self.returns.add(returns, rewards.tolist())
-        self._add(steps, self.history, self.windows)
+        self._add(steps, self.history, self.windows, self.hindsight)
 
-    def _add(self, steps: Steps, history: History, windows: Windows) -> None:
-        ended = steps.ended
-        windows.push(steps.envs, self.fields(steps, history), steps.reward, steps.terminated, ended)
+    def _add(
+        self, steps: Steps, history: History, windows: Windows, hindsight: Hindsight | None
+    ) -> None:
+        ended, fields = steps.ended, self.fields(steps, history)
+        windows.push(steps.envs, fields, steps.reward, steps.terminated, ended)
         if history.is_needed and np.count_nonzero(ended):
             history.end(steps.envs[ended])
+        if hindsight:
+            hindsight.add(steps, fields)
+            self._relabel(hindsight, steps.envs[ended])
+
+    def _relabel(self, hindsight: Hindsight, envs: Indices) -> None:
+        """The networks learn from the new goals and rewards, so the scaling must know of them."""
+        for env in envs.tolist():
+            if found := hindsight.finish(env, self.goals, self.buffer.added):
+                self.buffer.add([found.rows])
+                self._note(found.obs, found.next_obs, found.rewards)
+                if self.returns:
+                    discounts = self._config.gamma * ~found.terminated
+                    self.returns.add_in_a_row(found.rewards.tolist(), discounts.tolist())
 
     def end(self, envs: Indices) -> None:
         """Without a termination, so the last steps bootstrap."""
         self.history.end(envs)
         self.windows.end(envs)
         self.first_steps.end(envs)
+        if self.hindsight:
+            self._relabel(self.hindsight, envs)
 
     def note_logged(self, log: Steps) -> None:
-        scaling, largest = self.scaling, max(magnitude(log.obs), magnitude(log.next_obs))
-        if largest > scaling.observation_alarm or magnitude(log.reward) > scaling.reward_alarm:
+        self._note(log.obs, log.next_obs, log.reward)
+
+    def _note(self, obs: Rows, next_obs: Rows, rewards: Doubles) -> None:
+        """Transitions that are no step of this run."""
+        scaling, largest = self.scaling, max(magnitude(obs), magnitude(next_obs))
+        if largest > scaling.observation_alarm or magnitude(rewards) > scaling.reward_alarm:
             scaling.review_soon()
-        for start in range(0, len(log.envs), _EPISODES_AT_ONCE):
-            part = log.only(slice(start, start + _EPISODES_AT_ONCE))
-            scaling.statistics.add(part.obs, part.next_obs, part.reward.tolist(), 0)
+        for start in range(0, len(obs), _EPISODES_AT_ONCE):
+            part = slice(start, start + _EPISODES_AT_ONCE)
+            scaling.statistics.add(obs[part], next_obs[part], rewards[part].tolist(), 0)
 
     def add_logged(self, log: Steps) -> None:
         """Its episodes are taken side by side, as envs are. One ends where the rows do not join."""
         is_last = log.ended | np.append((log.obs[1:] != log.next_obs[:-1]).any(axis=1), True)
-        is_last |= self._config.n_step == 1 and not self.history.is_needed
+        if self._config.offline:
+            self.first_steps.add_logged(log._replace(ended=is_last))
+        is_last |= self._config.n_step == 1 and not (self.history.is_needed or self.hindsight)
         self.note_logged(log)
         if self.returns:  # also across rows that do not join: a shuffled log has no smaller values
             discounts = self._config.gamma * ~log.ended
@@ -256,7 +284,11 @@ class Experience:
         arrays |= within("windows", self.windows.capture())
         arrays |= within("observed", self.history.capture())
         returns = {"returns": astuple(self.returns)} if self.returns else {}
-        return {"added": self.buffer.added, "logs": list(self.buffer.logs), **returns}, arrays
+        state = {"added": self.buffer.added, "logs": list(self.buffer.logs), **returns}
+        if self.hindsight:
+            state["infos"], episodes = self.hindsight.capture()
+            arrays |= within("hindsight", episodes)
+        return state, arrays
 
     def restore(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
         self.scaling.restore(arrays := checkpoint.groups("statistics", "scaling"))
@@ -266,3 +298,5 @@ class Experience:
         self.returns = self.returns and ReturnStatistics(*state["returns"])
         self.windows.restore(checkpoint.group("windows"))
         self.history.restore(checkpoint.group("observed"))
+        if self.hindsight:
+            self.hindsight.restore(state["infos"], checkpoint.group("hindsight"))

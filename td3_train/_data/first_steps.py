@@ -47,6 +47,12 @@ class FirstSteps:
             self._waiting.append((envs[is_kept], ages[is_kept] == 0, *parts))
             self._left -= len(kept)
 
+    def add_logged(self, log: Steps) -> None:
+        """For a run that has no steps of its own."""
+        for row in range(min(len(log.envs), _ENVS * _MOST_ROWS)):
+            self.add(log.only(slice(row, row + 1))._replace(envs=np.zeros(1, np.intp)))
+        self.end(np.zeros(1, np.intp))
+
     def end(self, envs: Indices) -> None:
         self._ages[envs[envs < _ENVS]] = 0
 

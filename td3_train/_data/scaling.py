@@ -30,7 +30,7 @@ _MOVES = 30
 _SAMPLE_ROWS, _MOST_NUMBERS = 2048, 4_000_000
 _ARRAYS = (
     *("scaled", "is_poor", "is_settled", "mean", "divisor", "fences", "has_outlier", "usual"),
-    *("ordinary", "has_told", "rewards", "due_at"),
+    *("ordinary", "has_told", "rewards", "due_at", "adopted"),
 )
 
 # Gives up to so many rows of observations, each with its reward in a last column.
@@ -59,6 +59,13 @@ class Scaling:
         self.rewards = np.array([1.0, 0.0])
         # The statistics' count at the next review.
         self.due_at = np.zeros(1, np.intp)
+        # The normaliser of a starting policy, for as many elements as that has; and otherwise NaN.
+        self.adopted = np.full((3, size), np.nan, np.float32)
+        self._refresh()
+
+    def adopt(self, normalizer: Normalizer) -> None:
+        """For the first elements, which the actor sees. They keep it, whatever a review finds."""
+        self.adopted[:, : len(normalizer.mean)] = normalizer
         self._refresh()
 
     def arrays(self) -> dict[str, NDArray[Any]]:
@@ -76,6 +83,12 @@ class Scaling:
 
     def _refresh(self) -> None:
         """What is read on every step, as plain numbers."""
+        self._is_adopted = kept = ~np.isnan(self.adopted[0])
+        self._has_adopted = bool(kept.any())
+        self.scaled[kept] = (self.adopted[:, kept] != [[0], [1], [np.inf]]).any(0)
+        self.mean[kept & self.scaled], self.divisor[kept & self.scaled] = self.adopted[
+            :2, kept & self.scaled
+        ]
         self.reward_divisor, self._due_at = float(self.rewards[0]), int(self.due_at[0])
         self._clipped, self.clips_rewards = self.is_clipped[:-1], bool(self.is_clipped[-1])
         sizes, self.largest_reward = abs(self.usual).max(0), self._largest_meant
@@ -213,6 +226,16 @@ class Scaling:
 
     def normalizer(self) -> Normalizer | None:
         """Of the observations. In float32, so that training and the exported graph use the same."""
+        chosen = self._chosen_normalizer()
+        if not self._has_adopted:
+            return chosen
+        table = np.array(chosen or Normalizer.identity(len(self.mean)))
+        # An element that the policy takes raw still has its outliers clipped.
+        is_held = self._clipped & ~self.scaled
+        table = np.where(self._is_adopted & ~is_held, self.adopted, table)
+        return Normalizer(*table) if (self.scaled | is_held).any() else None
+
+    def _chosen_normalizer(self) -> Normalizer | None:
         statistics, is_clipped = self.statistics, self._clipped
         if self._config.normalize_observations is True and not np.count_nonzero(is_clipped):
             mean, ends = statistics.mean, (statistics.low, statistics.high)

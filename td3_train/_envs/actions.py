@@ -188,3 +188,16 @@ class Actions:
                 )
         low, high = tuple(map(max, low, self.low)), tuple(map(min, high, self.high))
         return replace(self, low=low, high=high)
+
+
+def with_open_ends(config: Config, space: spaces.Space[Any]) -> Config:
+    """With very wide bounds where neither has any, until a policy or the data gives true ones."""
+    actions, widest = Actions.of(space), LARGEST_BOUND / 10
+    ends = {"action_low": actions.low, "action_high": actions.high}
+    return config.model_copy(
+        update={
+            name: tuple(np.clip(own, -widest, widest).tolist())
+            for name, own in ends.items()
+            if getattr(config, name) is None and np.abs(own).max() >= LARGEST_BOUND
+        }
+    )

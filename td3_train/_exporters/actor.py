@@ -20,6 +20,7 @@ from td3_train._exporters.contract import ContractDraft, seal
 from td3_train._exporters.graph import Build, GraphBuilder
 from td3_train._exporters.observed import observed_ranges
 from td3_train._exporters.safety import Safety
+from td3_train._spec.network import Controller, Network
 
 
 def _bounds(actions: Actions) -> tuple[Floats, Floats]:
@@ -124,6 +125,29 @@ def actor_graph(actor: TrainedActor) -> onnx.ModelProto:
         )
     centre = np.median(typical_observations(actor), axis=0).astype(np.float64)
     return _graph(actor.actor, actor.interface, centre)
+
+
+def plain_network(
+    actor: Actor,
+    interface: Interface,
+    model: onnx.ModelProto | None = None,
+    draft: ContractDraft | None = None,
+) -> Network:
+    """Without a spec. Its graph and its draft are the barest, unless they are given."""
+    exported, one = interface.exported, np.arange(1)
+
+    def reference() -> Controller:
+        controller, mapping = ActorController(actor, 1, "float64"), interface.actor_map
+        return lambda obs: interface.unwrapped_actions(
+            controller(one, mapping(obs[None]) if mapping else obs[None])
+        )[0]
+
+    size, terms = exported.actor_observations.size, exported.actor_observations.terms
+    return Network(
+        model or _graph(actor, interface, np.zeros(size)),
+        reference,
+        draft or ContractDraft(observation_terms=terms, action_bounds=_bounds(exported.actions)),
+    )
 
 
 def actor_draft(actor: TrainedActor, checkpoint: str | None) -> ContractDraft:

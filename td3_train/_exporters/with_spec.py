@@ -8,33 +8,20 @@ import onnx
 
 from td3_serve._errors import UsageError, listing
 from td3_serve._observation import Doubles, Floats
-from td3_train._actor.actor import ActorController
 from td3_train._actor.trained import TrainedActor
 from td3_train._data.first_steps import Recorded, recorded_episodes
-from td3_train._exporters.actor import actor_draft, actor_graph, typical_observations
+from td3_train._exporters.actor import actor_draft, actor_graph, plain_network, typical_observations
 from td3_train._exporters.contract import ContractDraft, seal
 from td3_train._reporter import say
 from td3_train._spec import check
 from td3_train._spec.kinematics import Series, checked_terms, expect_upright_start
-from td3_train._spec.network import Controller, Network
+from td3_train._spec.network import Network
 from td3_train._spec.of_run import fitted
 from td3_train._spec.processing import processed
 from td3_train._spec.schema import Spec, per_element
 from td3_train._spec.terms.resolved import Layout
 
 _MOST_STEPS = 128
-
-
-def _network(trained: TrainedActor, draft: ContractDraft) -> Network:
-    interface, one = trained.interface, np.arange(1)
-
-    def reference() -> Controller:
-        controller, mapping = ActorController(trained.actor, 1, "float64"), interface.actor_map
-        return lambda obs: interface.unwrapped_actions(
-            controller(one, mapping(obs[None]) if mapping else obs[None])
-        )[0]
-
-    return Network(actor_graph(trained), reference, draft)
 
 
 def _episodes(trained: TrainedActor, spec: Spec) -> list[Recorded]:
@@ -143,7 +130,9 @@ def policy_with_spec(
 ) -> onnx.ModelProto:
     """`text` is the spec as JSON. The check vectors are an episode of training."""
     spec, layout = fitted(text, trained.interface, origin)
-    plain = _network(trained, actor_draft(trained, checkpoint))
+    plain = plain_network(
+        trained.actor, trained.interface, actor_graph(trained), actor_draft(trained, checkpoint)
+    )
     try:
         whole = processed(plain, _with_safe_action(spec, plain.draft.safe_action), {})
         draft = whole.draft

@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from td3_serve._errors import UsageError
-from td3_train._actor.actor import log_deviations
+from td3_train._actor.actor import deviation_sum, log_deviations
+from td3_train._actor.layers import Linear
 from td3_train._arrays import Rows
-from td3_train._config.schema import Config
+from td3_train._config.schema import Config, cloning_weight
 from td3_train._learn.adam import Adam
 from td3_train._learn.losses import Losses, LossLog
 from td3_train._learn.networks import ActorNetwork, Critics
 from td3_train._learn.values import CategoricalValues, ScalarValues
 
-_FIRST_TEMPERATURE = 0.01
+# Of a new actor, and of one that is given, whose noise is already as it should be.
+_FIRST_TEMPERATURES = 0.01, 0.001
 _RATE_EVERY = 16
 # The weight of smoothness among nearby observations, against that of smoothness in time.
 _ASIDE = 0.25
@@ -59,7 +61,10 @@ class Learner:
         self.updates = 0
         random = torch.Generator().manual_seed(config.seed)
         outputs = actions * (1 + config.stochastic_actor)
-        self.actor = ActorNetwork([inputs, *config.actor_hidden, outputs], config, random)
+        # An actor that is given has no batch norm, and weights of any length.
+        plain = dict.fromkeys(["batch_norm", "weight_norm"] if config.init else [], False)
+        widths = [inputs, *config.actor_hidden, outputs]
+        self.actor = ActorNetwork(widths, config.model_copy(update=plain), random)
         widths = [critic_inputs + actions, *config.critic_hidden, config.critic_atoms]
         self.critics = Critics(widths, config, random)
         self.actor.place(device)
@@ -85,7 +90,7 @@ class Learner:
         }
         # Of a stochastic actor: the worth of its entropy, learnt so that it keeps this much.
         self.log_temperature = nn.Parameter(
-            torch.tensor(math.log(_FIRST_TEMPERATURE), device=device)
+            torch.tensor(math.log(_FIRST_TEMPERATURES[bool(config.init)]), device=device)
         )
         self._entropy = actions * math.log(config.actor_deviation * math.sqrt(2 * math.pi * math.e))
         if config.stochastic_actor:
@@ -124,7 +129,11 @@ class Learner:
             sums, roughness = self._act_on(owner, batch, noise.shape[1])
             actions, entropy = self._sampled(sums, noise)
             outputs = self.critics(torch.cat([batch.critic_inputs, actions], dim=1), members)
-            loss = roughness - choose(self.values.mean(outputs), 0).mean()
+            values = choose(self.values.mean(outputs), 0)
+            loss = roughness - values.mean()
+            if weight := cloning_weight(config):  # TD3+BC, times the values' size
+                distance = (actions - batch.actions).square().mean()
+                loss = loss + weight * values.detach().abs().mean() * distance
             if config.saturation_penalty:
                 loss = loss + config.saturation_penalty * sums[:, : noise.shape[1]].square().mean()
             if entropy is not None:
@@ -198,12 +207,24 @@ class Learner:
         config = self.config
         if config.final_lr_share != 1 and self.updates % _RATE_EVERY == 0:
             self.set_rates()
-        actors_turn = (self.updates + 1) % config.policy_delay == 0
+        is_alone = self.updates < (config.actor_starts or 0)
+        actors_turn = not is_alone and (self.updates + 1) % config.policy_delay == 0
         descend(actors_turn)
+        if is_alone and config.target_update == "with_actor":
+            self.move_targets(True)
         self.updates += 1
         self._actors_moved |= actors_turn
         if self.optimistic_actor and self.updates % config.optimistic_reset == 0:
             self.optimistic_actor.load_state_dict(self.actor.state_dict())
+
+    @torch.no_grad()
+    def start_from(self, layers: Sequence[Linear]) -> None:
+        """Gives every actor these weights. A stochastic one gets `actor_deviation` too."""
+        for actor in filter(None, (self.actor, self.target_actor, self.optimistic_actor)):
+            for (weight, bias), given in zip(actor.layers, layers, strict=True):
+                weight.zero_()[: given.gives] = torch.from_numpy(given.weight)
+                bias.fill_(deviation_sum(self.config.actor_deviation))
+                bias[: given.gives] = torch.from_numpy(given.bias)
 
     def set_rates(self) -> None:
         """They fall in a straight line, in small steps."""

@@ -88,6 +88,11 @@ class LossLog:
             _expect_finite(values)
         self._numbers[: len(values)] = values
 
+    def take_actors(self) -> list[float]:
+        """On the CPU, for `note_numbers`, which then tells of a halt."""
+        self.values[-1] = 0
+        return self.values[2:-1].tolist()
+
     def read(self, units: list[float]) -> Losses:
         """The first few, each times its unit."""
         if self._numbers:

@@ -1,17 +1,20 @@
 """The learner's update in C++, for the CPU. It works in the memory of the learner's own tensors."""
 
+import math
 from typing import Any, NamedTuple
+
+import torch
 
 from td3_serve._observation import Floats
 from td3_train import _update
 from td3_train._actor.trained import ACTORS
 from td3_train._arrays import Rows
-from td3_train._config.schema import Config
+from td3_train._config.schema import Config, cloning_weight
 from td3_train._data.experience import Experience
 from td3_train._envs.interface import Interface
 from td3_train._learn.executor import Executor
 from td3_train._learn.learner import Batch, Learner
-from td3_train._learn.threads import FreeCores
+from td3_train._learn.threads import FreeCores, torch_threads
 
 # These take effect before a batch reaches an executor, or only through another setting. Any
 # other counts as unsupported until it is named below, so that a new one cannot be ignored.
@@ -27,7 +30,7 @@ _OUTSIDE = frozenset(
         *("safe_action", "period", "eval_every", "eval_episodes", "eval_max_steps", "best_by"),
         *("log_every", "checkpoint_every", "replay_episode", "max_episode_steps"),
         *("normalize_rewards", "recency", "warmup_hold", "lr_decay_updates", "actor_deviation"),
-        "action_delay",
+        *("action_delay", "init", "offline", "actor_starts", "logged_share", "her"),
     }
 )
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu")
@@ -36,6 +39,7 @@ CLASSIC: dict[str, tuple[Any, ...] | None] = {
     **dict.fromkeys(("threads", "batch_size", "actor_hidden", "critic_hidden", "critics")),
     **dict.fromkeys(("critic_members", "critic_layer_norm", "optimistic_actor", "reward_scale")),
     **dict.fromkeys(("target_noise", "target_noise_clip", "tau", "actor_lr", "critic_lr")),
+    "bc_weight": None,  # the actors' turn is then the learner's own
     "actor_activation": _ACTIVATIONS,
     "critic_activation": _ACTIVATIONS,
     "loss": ("squared", "huber"),
@@ -51,6 +55,8 @@ def lacks(config: Config, interface: Interface) -> list[str]:
         values = CLASSIC.get(name, (type(config).model_fields[name].default,))
         if name not in _OUTSIDE and values is not None and value not in values:
             lacking.append(f"{name} = {value!r}")
+    if cloning_weight(config) and config.target_update == "every_update":
+        lacking.append("bc_weight, with targets that move on every update")
     if interface.is_asymmetric:
         lacking.append("critics that see other observations than the actor")
     return lacking
@@ -100,14 +106,26 @@ class NativeExecutor(Executor):
         """As `Learner.descend`."""
         learner = self.learner
         columns = batch.inputs, batch.actions, batch.returns, batch.next_inputs, batch.discounts
+        in_torch = actors_turn and cloning_weight(learner.config) > 0
         critic, q_value, actors = self._executor.descend(
             columns,
             noise,
             learner.members,
-            actors_turn,
+            actors_turn and not in_torch,
             learner.config.threads or self._cores.count(),
         )
+        if in_torch and math.isfinite(critic):
+            actors = self._actors_turn(batch, noise)
         learner.loss_log.note_numbers(critic, q_value, *actors)
+
+    @torch.inference_mode(False)
+    def _actors_turn(self, batch: Batch, noise: Rows) -> list[float]:
+        """With a loss that C++ does not know. Gives the actors' losses."""
+        learner, put = self.learner, self._device.put
+        with torch_threads(learner.config.threads or 1):
+            learner.learn_actions(Batch(*map(put, batch.given())), put(noise))
+            learner.move_targets(True)
+        return learner.loss_log.take_actors()[: 1 + learner.config.optimistic_actor]
 
     def act(self, which: str, inputs: Rows) -> Rows:
         if len(inputs) > 1:

@@ -28,6 +28,7 @@ from td3_train._run.best import Best
 from td3_train._run.checkpoint import Checkpoint, write_checkpoint
 from td3_train._run.live_folder import LiveFolder
 from td3_train._run.metrics import Metrics
+from td3_train._run.offline import NoCollection
 from td3_train._run.time_limit import Found, TimeLimits, Trial
 from td3_train._run.totals import EpisodeTotals
 from td3_train._run.watchdog import Watchdog
@@ -65,7 +66,7 @@ class Loop:
     def __init__(
         self,
         state: AgentState,
-        source: "Collector | WorkerPool",
+        source: "Collector | WorkerPool | NoCollection",
         judges: EnvBatch | None,
         best: Best,
         limits: TimeLimits,
@@ -187,6 +188,8 @@ class Loop:
         try:
             watchdog.reclaim()
             watchdog.raise_if_interrupted()
+            if config.init and config.eval_episodes and not (state.steps or self.best.actor):
+                self._evaluate()  # so that no worse actor is called the best
             self._evaluate_if_due()  # one that an interrupt cut short
             while state.steps < config.steps and self._advance(callback):
                 watchdog.raise_if_interrupted()
@@ -244,6 +247,8 @@ class Loop:
     def _advance(self, callback: Callback | None) -> bool:
         """One step of every env, or a worker's several. False if the callback asked to stop."""
         state, go_on = self._state, True
+        if isinstance(self._source, NoCollection):
+            return self._advance_offline(callback)
         batches = self._call("env", self._source.collect, self._config.steps - state.steps)
         if self._may_reset:
             self._watchdog.reclaim()
@@ -268,6 +273,15 @@ class Loop:
             self._do_what_is_due()
         self._reporter.advance_to(state.steps)
         return go_on
+
+    def _advance_offline(self, callback: Callback | None) -> bool:
+        self._metrics.add_losses(losses := self._state.update())
+        self._do_what_is_due()
+        self._reporter.advance_to(self._state.steps)
+        evaluation, self._unreported = self._unreported, None
+        progress = Progress(self.agent, self._state.steps, losses, None, evaluation)
+        wanted = callback and self._call("callback", callback, progress)
+        return wanted is None or bool(wanted)
 
     def _do_what_is_due(self) -> None:
         if self._limits.is_due(self._state.steps):

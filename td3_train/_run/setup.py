@@ -15,8 +15,10 @@ from td3_train._cluster import require_ray
 from td3_train._collect.collector import Collector
 from td3_train._config.schema import Config
 from td3_train._config.settings import Settings, amend, merge, read_settings, resolve, to_toml
-from td3_train._data.datasets import load_transitions
-from td3_train._envs.batch import EnvBatch
+from td3_train._data.hindsight import rows_for
+from td3_train._data.sources import Log
+from td3_train._envs.actions import with_open_ends
+from td3_train._envs.batch import EnvBatch, Steps
 from td3_train._envs.changes import expect_alike, expect_unchanged
 from td3_train._envs.facts import interface_of, outline, registered_id
 from td3_train._envs.forms import (
@@ -25,7 +27,10 @@ from td3_train._envs.forms import (
     is_env,
     is_one_per_process,
     share_a_robot,
+    single_spaces,
 )
+from td3_train._envs.goals import Goals
+from td3_train._envs.interface import Interface
 from td3_train._envs.make import EnvMaker, batch_for, batch_of, short_name
 from td3_train._envs.wrappers import Unwrapping, unwrap
 from td3_train._reporter import Reporter
@@ -33,8 +38,10 @@ from td3_train._run import folder as run_folder
 from td3_train._run.best import Best
 from td3_train._run.checkpoint import open_checkpoint, read_header
 from td3_train._run.live_folder import LiveFolder
+from td3_train._run.logs import Data, add_logs
 from td3_train._run.loop import Loop
 from td3_train._run.metrics import read_metrics
+from td3_train._run.offline import NoCollection, bounds_in, interface_of_logs, spaces_of
 from td3_train._run.time_limit import TimeLimits
 from td3_train._run.watchdog import Watchdog
 
@@ -75,6 +82,29 @@ def _fitted(config: Config, given: Settings, found: Unwrapping, envs: int) -> Co
     return config.model_copy(update=implied)
 
 
+def _with_logs(config: Config, given: Settings, count: int, has_env: bool) -> Config:
+    """With what follows from so many logged transitions, unless it is given."""
+    implied: Settings = {"buffer_size": config.buffer_size + rows_for(config, count)}
+    implied |= {"normalize_observations": True} if config.offline else {}
+    implied |= {} if has_env else {"eval_episodes": 0}
+    return config.model_copy(
+        update={n: v for n, v in implied.items() if given.get(n) in (None, "auto")}
+    )
+
+
+def _interface(members: Sequence[Unwrapping], logs: Sequence[Log], config: Config) -> Interface:
+    interface = interface_of(members, config) if members else interface_of_logs(logs, config)
+    if interface.spec:  # only then is ONNX needed
+        from td3_train._spec.of_run import with_located_terms
+
+        interface = with_located_terms(interface)
+    return interface
+
+
+def _shown(ends: Sequence[float]) -> str:
+    return ", ".join(f"{end:.4g}" for end in ends)
+
+
 def _point_out_wrappers(names: Sequence[str]) -> None:
     if "NormalizeObservation" in names:
         warnings.warn(
@@ -106,25 +136,41 @@ class Setup:
         """To read from and to name. It is asked for anew, since an env may call os.chdir."""
         return self.live_folder.path
 
-    def start(self, given: Settings, data: Sequence[Path]) -> Loop:
+    def start(self, given: Settings, data: Data) -> Loop:
         config = resolve(given)
         self._expect_free()
-        members = [unwrap(env) for env in self._open(config.env, config, given)]
-        found = members[0]
-        interface = interface_of(members, config)
-        if interface.spec:  # only then is ONNX needed
-            from td3_train._spec.of_run import with_located_terms
+        logs, actor = data.read(), None
+        if config.init and not logs:
+            from td3_train._init.logs import logs_of_run
 
-            interface = with_located_terms(interface)
+            logs = logs_of_run(Path(config.init))
+        if config.offline and not logs:
+            raise UsageError("--offline learns from logs alone. Give them in --data")
+        members = [unwrap(env) for env in self._open(config.env, config, given)]
+        if config.init:
+            from td3_train._init.start import adopt
+
+            space = single_spaces(members[0].env)[1] if members else spaces_of(logs[0])[1]
+            with warnings.catch_warnings(action="ignore"):  # they come again below
+                opened = _interface(members, logs, with_open_ends(config, space))
+            config, actor = adopt(config, given, opened)
+        elif not members:
+            config = config.model_copy(update=bounds_in(logs, config))
+        interface = _interface(members, logs, config)
         _point_out_wrappers(interface.exported.wrappers)
-        envs = batch_of(members, interface.reader)
-        config = _fitted(config, given, found, envs.count)
+        envs = batch_of(members, interface.reader) if members else None
+        if envs:
+            config = _fitted(config, given, members[0], envs.count)
         if self.own_env is not None:
-            config = config.model_copy(update={"env": registered_id(found)})
+            config = config.model_copy(update={"env": registered_id(members[0])})
+        logged = data.steps(logs, interface, config)
+        del logs
+        config = _with_logs(config, given, sum(len(steps.envs) for _, steps in logged), bool(envs))
         to_toml(config)
         state = AgentState(config, interface)
-        self._read(data, state)
-        loop = self._loop(state, envs, config.env)
+        if actor:
+            state.start_from(actor)
+        loop = self._loop(state, envs, config.env, logged)
 
         self.watchdog.hold()
         self.live_folder.claim()
@@ -136,7 +182,7 @@ class Setup:
         )
         return loop
 
-    def resume(self, given: Settings, data: Sequence[Path]) -> Loop:
+    def resume(self, given: Settings, data: Data) -> Loop:
         run_folder.expect_run(self.folder)
         self.live_folder.claim()
         file, latest = self.folder / run_folder.CONFIG, self.folder / run_folder.LATEST
@@ -156,45 +202,40 @@ class Setup:
         with open_checkpoint(self.folder / run_folder.LATEST) as checkpoint:
             state = AgentState.restored(checkpoint, changes)
         _point_out_wrappers(state.interface.exported.wrappers)
-        envs = batch_of(
-            expect_unchanged(state.interface, state.config, made), state.interface.reader
-        )
-        self._read(data, state)
-        loop = self._loop(state, envs, name)
+        interface, envs = state.interface, None
+        if made:
+            envs = batch_of(expect_unchanged(interface, state.config, made), interface.reader)
+        known = [each.get("name") for each in state.datasets]
+        for file in (file for file in data.files if not file.exists() and file.name in known):
+            self.reporter.say(f"The transitions of {file} have been read already")
+        loop = self._loop(state, envs, name, data.steps(data.read(known), interface, config))
         with open_checkpoint(self.folder / run_folder.LATEST, verified=False) as checkpoint:
             loop.restore(checkpoint)
         loop.resume()
         self._announce(f"Resuming {self.folder} at step {steps} of {config.steps}", state, envs)
         return loop
 
-    def _announce(self, what: str, state: AgentState, envs: EnvBatch) -> None:
-        say, interface, count = (
-            self.reporter.say,
-            state.interface,
-            envs.count * (state.config.workers or 1),
-        )
-        say(
-            f"{what}, with {count} env{'s' * (count > 1)}, on {state.device} "
-            f"({state.executor.name} executor)"
-        )
+    def _announce(self, what: str, state: AgentState, envs: EnvBatch | None) -> None:
+        say, interface, config = self.reporter.say, state.interface, state.config
+        count = envs.count * (config.workers or 1) if envs else 0
+        source = "offline" if config.offline else f"with {count} env{'s' * (count > 1)}"
+        say(f"{what}, {source}, on {state.device} ({state.executor.name} executor)")
+        if not envs:
+            say(
+                "With no env, nothing is evaluated, and the actions go from "
+                f"{_shown(interface.actions.low)} to {_shown(interface.actions.high)}"
+            )
+        if config.init and not state.steps:
+            say(
+                f"The actor starts as {config.init}, and the critics learn alone for "
+                f"{config.actor_starts} updates"
+            )
         if interface.is_asymmetric:
             critics = interface.critic_terms or interface.observations.places
             say(
                 f"The actor sees {listing(interface.actor_observations.places)}, and the critics "
                 f"{listing(critics)}"
             )
-
-    def _read(self, files: Sequence[Path], state: AgentState) -> None:
-        """A file that was read before may be gone by now: the checkpoint has its rows."""
-        for file in files:
-            is_gone = not file.exists() and any(
-                each.get("name") == file.name for each in state.datasets
-            )
-            if is_gone or state.has_logged(log := load_transitions(file, state.interface)):
-                self.reporter.say(f"The transitions of {file} have been read already")
-            else:
-                state.add_logged(log, file.name)
-                self.reporter.say(f"Read {len(log.envs):,} transitions from {file}")
 
     def _expect_free(self) -> None:
         if (self.folder / run_folder.SWEEP).exists():
@@ -206,8 +247,14 @@ class Setup:
         run_folder.expect_no_foreign_files(self.folder, run_folder.RUN_FILES)
 
     def _open(self, name: str | None, config: Config, given: Settings) -> list[AnyEnv]:
-        """A vector env is used as it is."""
+        """A vector env is used as it is. An offline run may have none."""
         source: Any = name if self.own_env is None else self.own_env
+        if source is None and config.offline and not config.her:
+            if self.eval_env is not None:
+                raise UsageError(
+                    "an offline run's env only evaluates, so give it in place of eval_env"
+                )
+            return []
         if source is None:
             raise UsageError("name an env to train on, as in `td3 train Pendulum-v1`")
         self._maker = None if is_env(source) else EnvMaker(source, config.env_kwargs, self.stack)
@@ -237,12 +284,33 @@ class Setup:
         # A function that returns the same robot each time must not have it reset mid-episode.
         return None if share_a_robot(made[0], envs.env) else batch_for(state.interface, made)
 
-    def _loop(self, state: AgentState, envs: EnvBatch, name: str | None) -> Loop:
-        config, judges = state.config, None if state.config.workers else self._judges(state, envs)
+    def _loop(
+        self,
+        state: AgentState,
+        envs: EnvBatch | None,
+        name: str | None,
+        logs: Sequence[tuple[Path, Steps]],
+    ) -> Loop:
+        config = state.config
+        if config.her and envs:
+            state.experience.goals = Goals(envs.env, state.interface)
+        add_logs(state, logs, self.reporter.say)
+        if config.eval_episodes and not envs:
+            raise UsageError("name the env to evaluate on, or set eval_episodes to 0")
+        judges = None
+        if envs and not config.workers and not (config.offline and self.eval_env is None):
+            judges = self._judges(state, envs)
         eval_env = outline(judges.env) if judges and self.eval_env is not None else None
-        best = Best(self.live_folder, config, envs.has_own_rewards, eval_env)
-        around = TimeLimits(config, envs.env), self.live_folder, self.reporter, self.watchdog
-        if config.workers:
+        best = Best(self.live_folder, config, bool(envs and envs.has_own_rewards), eval_env)
+        around = (
+            TimeLimits(config, envs.env if envs else None),
+            self.live_folder,
+            self.reporter,
+            self.watchdog,
+        )
+        if config.offline or not envs:
+            loop = Loop(state, NoCollection(judges or envs), None, best, *around)
+        elif config.workers:
             loop = Loop(state, self._workers(state, name, envs.count), None, best, *around)
         elif self.address:
             raise UsageError("--address is where the workers run. Give their number in --workers")

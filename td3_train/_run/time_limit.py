@@ -47,9 +47,9 @@ class TimeLimits:
     An evaluation's length follows from no setting, so that the returns of a sweep can be compared.
     """
 
-    def __init__(self, config: Config, env: AnyEnv) -> None:
+    def __init__(self, config: Config, env: "AnyEnv | None") -> None:
         self._config, given = config, config.max_episode_steps
-        self._is_automatic, self._stated = given == "auto", _stated_limit(env)
+        self._is_automatic, self._stated = given == "auto", 0 if env is None else _stated_limit(env)
         self.found = Found() if given == "auto" else Found(given, given)
         # The run's step before which no episode can be long enough to matter.
         self._due_at = 0

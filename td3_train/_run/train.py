@@ -16,12 +16,21 @@ from td3_train._agent.agent import Agent, state_of
 from td3_train._config.editing import write_config
 from td3_train._config.schema import Config, first_update
 from td3_train._config.settings import PathLike, Settings, as_paths, gather, resolve
+from td3_train._data.recordings import Reward
+from td3_train._data.sources import absolute
 from td3_train._envs.forms import is_env
-from td3_train._envs.make import absolute_name, short_name
+from td3_train._envs.make import (
+    absolute_name,
+    describe_failure,
+    load_function,
+    short_name,
+    split_file,
+)
 from td3_train._learn.threads import torch_threads
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
 from td3_train._run.live_folder import LiveFolder
+from td3_train._run.logs import Data
 from td3_train._run.loop import Callback
 from td3_train._run.metrics import COLUMNS, read_metrics
 from td3_train._run.setup import EnvSource, Setup
@@ -54,6 +63,7 @@ def train(
     *,
     config: PathLike | None = None,
     data: PathLike | Sequence[PathLike] | None = None,
+    reward: Reward | str | None = None,
     out: PathLike | None = None,
     resume: bool = False,
     address: str | None = None,
@@ -66,7 +76,7 @@ def train(
 
     `env` is a name, a function that returns an env, or an env object. An object is also used to
     evaluate, unless there is an `eval_env`, and stays the caller's to close. `address` is Ray's,
-    for `workers`.
+    for `workers`. `reward` is the function for recordings among `data`, or its `file.py:name`.
     """
     given = gather(config, settings, preset, env if isinstance(env, str) else None)
     for name, source in (("env", env), ("eval_env", eval_env)):
@@ -79,7 +89,7 @@ def train(
         _fit_settings(given, own_env)
     folder = LiveFolder(Path(out) if out else _default_folder(resolve(given), own_env))
     # An env may call os.chdir.
-    files = [file.absolute() for file in as_paths(data)]
+    files = Data([absolute(file) for file in as_paths(data)], _reward_function(reward))
     eval_env = absolute_name(eval_env) if isinstance(eval_env, str) else eval_env
 
     with Watchdog() as watchdog, closing(folder), closing_envs(watchdog) as stack:
@@ -91,7 +101,7 @@ def train(
         folder.write(lambda place: run_folder.record_versions(place, agent.steps))
         with torch_threads(agent.config.threads or 1):
             loop.run(callback)
-    if agent.updates == 0:
+    if agent.updates == 0 and not agent.config.init:
         warnings.warn(
             f"the actor is untrained: learning starts at step {first_update(agent.config)}, and "
             f"the run stopped at {agent.steps}",
@@ -106,6 +116,21 @@ def train(
     return Run(folder.path, agent, loop.best.mean_return)
 
 
+def _reward_function(given: Reward | str | None) -> Reward | None:
+    if given is None or callable(given):
+        return given
+    if not (isinstance(given, str) and (file := split_file(given))):
+        raise UsageError(f"the reward is a function, or its name as FILE.py:NAME, not {given!r}")
+    if not file[0].is_file():
+        raise UsageError(f"there is no reward file {file[0]}")
+    try:
+        return load_function(*file)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{file[0]} raised {describe_failure(error)}") from error
+
+
 def _fit_settings(given: Settings, own_env: EnvSource) -> None:
     if given.get("env_kwargs") and is_env(own_env):
         raise UsageError("env_kwargs are for an env that td3 makes, and this one is made already")
@@ -114,6 +139,8 @@ def _fit_settings(given: Settings, own_env: EnvSource) -> None:
 
 def _default_folder(config: Config, own_env: "EnvSource | None") -> Path:
     if own_env is None and config.env is None:
+        if config.offline:
+            return run_folder.default_folder(f"offline-{config.preset}-seed{config.seed}")
         raise UsageError("name an env to train on, or with --resume the run's folder in --out")
     inner = getattr(own_env, "unwrapped", own_env)
     name = (

@@ -13,6 +13,7 @@ from td3_serve._errors import UsageError
 from td3_train._cluster import require_ray
 from td3_train._config.schema import Config, warmup
 from td3_train._config.settings import PathLike, Settings, as_paths, gather, merge
+from td3_train._data.sources import is_minari
 from td3_train._envs.make import short_name
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
@@ -56,7 +57,7 @@ def sweep(
         variants=_plain(combine(grid or {}, Path(search) if search else None)),
         seeds=_SEEDS if seeds is None else seeds,
         stop_early=stop_early,
-        data=[str(file.resolve()) for file in as_paths(data)],
+        data=[str(file if is_minari(file) else file.resolve()) for file in as_paths(data)],
     )
     folder = Path(out) if out else _default_folder(given)
     with ExitStack() as stack:
@@ -157,7 +158,7 @@ def _run(
     _expect_one_length([candidate.config for candidate in candidates])
     expect_free()
     data = [] if all(begun(folder, candidates)) else as_paths(record.data)
-    for file in filterfalse(Path.is_file, data):
+    for file in filterfalse(Path.is_file, filterfalse(is_minari, data)):
         raise UsageError(f"there is no data file {file}")
 
     from td3_train._cluster.env_package import EnvPackage

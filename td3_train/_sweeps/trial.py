@@ -3,6 +3,7 @@
 import signal
 import tempfile
 from collections.abc import Callable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from td3_train._cluster.session import session_folder
 from td3_train._config.editing import write_config
 from td3_train._config.presets import PRESETS
 from td3_train._config.settings import Settings, resolve, to_toml
+from td3_train._data.sources import is_minari
 from td3_train._envs.make import describe_failure
 from td3_train._run.checkpoint import read_header, read_state
 from td3_train._run.folder import BEST, CONFIG, LATEST, holds_run
@@ -83,13 +85,15 @@ def _train_away(
         tasks.result_of(relay.store.remote(home, attempt, files))
 
     with tempfile.TemporaryDirectory(dir=session_folder()) as scratch:
+        # A Minari dataset is read from the node's own store.
+        named, data = list(filter(is_minari, data)), list(filterfalse(is_minari, data))
         attempt, files, logs = tasks.result_of(relay.load.remote(home, data))
         write_run(folder := Path(scratch, "run"), files)
         data = [Path(scratch, f"{i}-{data[i].name}") for i in range(len(logs))]
         for file in data:
             logs.pop(0).tofile(file)
         del files
-        return _train(settings, until, folder, data, send)
+        return _train(settings, until, folder, data + named, send)
 
 
 def run_trial(
