@@ -42,18 +42,18 @@ from td3_train._spec.processing import processed
 _STEPS = 24
 
 
-def _read_policy(source: Path) -> Policy:
+def _read_policy(source: Path) -> tuple[Policy, bytes]:
     """A run gives its best actor, without the env's spec."""
     if not is_training_output(source):
-        return Policy(source)
+        return Policy(source), source.read_bytes()
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "policy.onnx")
         file.write_bytes(actor_policy(chosen_actor(source, None, "main")[1]).SerializeToString())
-        return Policy(file)
+        return Policy(file), file.read_bytes()
 
 
-def _plan(policy: Policy) -> Plan:
-    data, contract = policy._data, policy.contract
+def _plan(policy: Policy, data: bytes) -> Plan:
+    contract = policy.contract
     if policy.backend == "torchscript":
         options = Options(input_shape=[f"obs={contract.observation_size}"])
         if contract.state_size:
@@ -176,9 +176,10 @@ def _within_the_spec(policy: Policy, plan: Plan, interface: Interface) -> Actor:
 
 
 def _starting_actor(source: Path, interface: Interface) -> Actor:
-    contract = (policy := _read_policy(source)).contract
+    policy, data = _read_policy(source)
+    contract = policy.contract
     try:
-        plan, period = _plan(policy), interface.period
+        plan, period = _plan(policy, data), interface.period
         if contract.period and period and not math.isclose(contract.period, period, rel_tol=1e-6):
             warnings.warn(
                 f"{source} was made for a period of {contract.period:g} s, and the env has "

@@ -294,9 +294,9 @@ def test_recency_draws_newer_rows_more_often_also_when_the_ring_has_wrapped():
 
 
 @pytest.mark.parametrize("own", [(0, 0), (0, 60), (20, 40), (30, 90)])
-def test_logged_rows_keep_their_share_of_the_draws_under_recency(tmp_path, own):
+def test_without_a_logged_share_logs_get_their_share_of_the_buffer(tmp_path, own):
     """Own steps come after each of two logs, and the last case overwrites part of the first."""
-    agent, is_logged = small_agent(buffer_size=150, learning_starts=10**6), []
+    agent, is_logged = small_agent(buffer_size=150, learning_starts=10**6, logged_share=0), []
     for count in own:
         rows, zeros = len(is_logged) + np.arange(20), np.zeros(20)
         numbers = dict.fromkeys(("action", "reward", "terminated"), zeros)
