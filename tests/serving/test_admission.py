@@ -73,7 +73,8 @@ def test_a_request_that_repeats_an_admitted_one_is_checked_too(base):
     refusals = metric(base, "td3_refusals_total")
     assert [status("Host: localhost") for _ in range(2)] == [200, 200]
     assert status("Host: evil.example") == status("Host: localhost", "Origin: null") == 403
-    assert status("Host: evil.example", "Host: localhost") == 403
+    # From 0.59 on, uvicorn itself refuses a second Host.
+    assert status("Host: evil.example", "Host: localhost") in (400, 403)
     assert metric(base, "td3_refusals_total") == refusals + 3
 
 
@@ -111,7 +112,7 @@ def test_what_is_not_one_hosts_name_cannot_be_allowed(doubler, name):
     ids=["within", "one long", "many long", "many short", "target"],
 )
 def test_headers_past_the_limit_are_refused_however_they_arrive(base, target, lines, status):
-    head = [f"GET /v2{target} HTTP/1.1", "Connection: close", *lines, "", ""]
+    head = [f"GET /v2{target} HTTP/1.1", "Host: localhost", "Connection: close", *lines, "", ""]
     with connect(base) as connection:
         connection.sendall("\r\n".join(head).encode())
         answer = read_to_end(connection)
@@ -120,7 +121,8 @@ def test_headers_past_the_limit_are_refused_however_they_arrive(base, target, li
 
 def upload(url, *lines):
     connection = connect(url)
-    connection.sendall("\r\n".join(["POST /v2/models/p/infer HTTP/1.1", *lines, "", "{"]).encode())
+    head = ["POST /v2/models/p/infer HTTP/1.1", "Host: localhost", *lines]
+    connection.sendall("\r\n".join([*head, "", "{"]).encode())
     return connection
 
 
@@ -138,7 +140,8 @@ def test_unfinished_uploads_are_capped_together_and_steps_go_on(doubler):
         assert b"limit of 134217728 bytes together" in answer
         with connect(second) as chunked:  # which does not say how much will come
             chunked.sendall(
-                b"POST /v2/models/p/infer HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+                b"POST /v2/models/p/infer HTTP/1.1\r\nHost: localhost\r\n"
+                b"Transfer-Encoding: chunked\r\n\r\n"
             )
             chunked.sendall(b"20000\r\n" + b" " * 0x20000)
             assert receive(chunked, 12) == b"HTTP/1.1 503"
@@ -156,7 +159,8 @@ def test_a_reply_counts_until_the_client_has_taken_it(tmp_path):
     model = onnx_model(nodes_of("y = Tile x repeats"), {"x": [1, 1]}, {"y": None}, constants)
     request = inference([[1]] * 4096) | {"parameters": {"binary_data_output": True}}
     body = gzip.compress(json.dumps(request).encode())
-    head = "POST /v2/models/p/infer HTTP/1.1\r\nConnection: close\r\nContent-Encoding: gzip\r\n"
+    head = "POST /v2/models/p/infer HTTP/1.1\r\nHost: localhost\r\n"
+    head += "Connection: close\r\nContent-Encoding: gzip\r\n"
     with Server(saved(model, tmp_path / "p.onnx"), HTTP) as server:
         (url,) = server.urls
         with connect(url) as slow:

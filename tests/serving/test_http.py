@@ -281,7 +281,8 @@ def test_what_is_not_a_whole_request_gets_no_success(base, sent, caplog):
 def test_stalled_connections_are_limited_and_cut_off(doubler):
     with Server(doubler, HTTP, limits=Limits(connections=3, stall=2)) as server:
         (url,) = server.urls
-        head = b"POST /v2/models/imported/infer HTTP/1.1\r\nContent-Length: 9\r\n\r\n"
+        head = b"POST /v2/models/imported/infer HTTP/1.1\r\nHost: localhost\r\n"
+        head += b"Content-Length: 9\r\n\r\n"
         stalled = [connect(url) for _ in range(3)]
         for connection, sent in zip(stalled, (b"", head[:20], head + b"{"), strict=True):
             connection.sendall(sent)
@@ -355,7 +356,10 @@ def test_closing_answers_a_request_that_has_begun_and_quietly_ends_a_stalled_one
 ):
     monkeypatch.setattr("td3_serve.server._http.connection.GRACE_SECONDS", 2)
     body = json.dumps(inference(ROW)).encode()
-    sent = b"POST /v2/models/p/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    sent = (
+        b"POST /v2/models/p/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
+        % (len(body), body)
+    )
     server = Server({"p": doubler}, HTTP)
     with connect(server.urls[0]) as early, connect(server.urls[0]) as stalled:
         early.sendall(sent[:20])

@@ -154,7 +154,8 @@ def test_sigterm_finishes_what_is_in_flight(doubler):
         step = frame(STEP, 5, greet(frames), struct.pack("<3f", 1, 2, 3))
         frames.sendall(step[:30])
         body = json.dumps(inference([[1, 2, 3]])).encode()
-        head = b"POST /v2/models/imported/infer HTTP/1.1\r\nExpect: 100-continue\r\n"
+        head = b"POST /v2/models/imported/infer HTTP/1.1\r\nHost: localhost\r\n"
+        head += b"Expect: 100-continue\r\n"
         http.sendall(head + b"Content-Length: %d\r\n\r\n" % len(body))
         assert b"100 Continue" in http.recv(100)
 

@@ -74,7 +74,7 @@ def limited_protocol(
                 self._timer.cancel()
             super().connection_lost(exc)
 
-        def data_received(self, data: bytes) -> None:
+        def data_received(self, data: bytes | memoryview) -> None:
             self._head_bytes += len(data)
             super().data_received(data)
             is_long = self._head_bytes > _LONGEST_HEAD or len(self.headers or ()) > _MOST_HEADERS
