@@ -59,8 +59,8 @@ class Scaling:
         self.rewards = np.array([1.0, 0.0])
         # The statistics' count at the next review.
         self.due_at = np.zeros(1, np.intp)
-        # The normaliser of a starting policy, for as many elements as that has; and otherwise NaN.
-        self.adopted = np.full((3, size), np.nan, np.float32)
+        # The normaliser of a starting policy. Elements that it lacks have a divisor of 0.
+        self.adopted = np.zeros((3, size), np.float32)
         self._refresh()
 
     def adopt(self, normalizer: Normalizer) -> None:
@@ -83,7 +83,7 @@ class Scaling:
 
     def _refresh(self) -> None:
         """What is read on every step, as plain numbers."""
-        self._is_adopted = kept = ~np.isnan(self.adopted[0])
+        self._is_adopted = kept = self.adopted[1] != 0
         self._has_adopted = bool(kept.any())
         self.scaled[kept] = (self.adopted[:, kept] != [[0], [1], [np.inf]]).any(0)
         self.mean[kept & self.scaled], self.divisor[kept & self.scaled] = self.adopted[
