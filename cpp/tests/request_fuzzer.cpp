@@ -56,6 +56,7 @@ void serve(std::string_view bytes) {
     *reply = request[1];
     return td3::Status{request[0] > 0 ? td3::Fault::none : td3::Fault::non_finite_action};
   };
+  const Prepare prepare = [](const float* request, float* reply) { *reply = request[1]; };
   const auto channel = socket_channel(ends[1], Side::server);
   channel->max_payload = small_payload;
   const auto never = std::make_shared<Flag>(false);
@@ -63,7 +64,7 @@ void serve(std::string_view bytes) {
   Statistics statistics;
   try {
     while (const auto other =
-               session.answer_steps(*channel, contract, evaluate, evaluate, *never, statistics))
+               session.answer_steps(*channel, contract, evaluate, prepare, *never, statistics))
       channel->pop(*other);
   } catch (const ProtocolError&) {
   } catch (const Disconnected&) {
