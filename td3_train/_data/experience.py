@@ -87,8 +87,10 @@ class Experience:
     def _episodes(self, count: int) -> tuple[History, Windows, Hindsight | None]:
         windows = Windows(self._config.n_step, self._config.gamma, self.buffer)
         windows.reserve(count)
-        hindsight = Hindsight(self._config, self.buffer.columns, self._elements)
-        return self.inputs.history(count), windows, hindsight if self._config.her else None
+        hindsight = None
+        if self._config.her:
+            hindsight = Hindsight(self._config, self.buffer.columns, self._elements)
+        return self.inputs.history(count), windows, hindsight
 
     def reserve(self, count: int) -> None:
         self.history.reserve(count)

@@ -86,9 +86,8 @@ class Scaling:
         self._is_adopted = kept = self.adopted[1] != 0
         self._has_adopted = bool(kept.any())
         self.scaled[kept] = (self.adopted[:, kept] != [[0], [1], [np.inf]]).any(0)
-        self.mean[kept & self.scaled], self.divisor[kept & self.scaled] = self.adopted[
-            :2, kept & self.scaled
-        ]
+        scaled = kept & self.scaled
+        self.mean[scaled], self.divisor[scaled] = self.adopted[:2, scaled]
         self.reward_divisor, self._due_at = float(self.rewards[0]), int(self.due_at[0])
         self._clipped, self.clips_rewards = self.is_clipped[:-1], bool(self.is_clipped[-1])
         sizes, self.largest_reward = abs(self.usual).max(0), self._largest_meant
