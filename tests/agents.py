@@ -65,3 +65,11 @@ def stored(agent, *fields):
         ).tolist()
         for name in fields or ("obs", "action", "return", "next_obs", "discount")
     ]
+
+
+def expect_rewards_of_their_goals(agent, count):
+    """In the buffer of a run with `her` on goal_envs.Reach."""
+    returns, after = map(np.array, stored(agent, "return", "next_obs"))
+    is_there = np.linalg.norm(after[:, :3] - after[:, 3:6], axis=1) <= 0.12
+    assert (len(returns), 0.1 < is_there.mean() < 0.9) == (count, True)
+    np.testing.assert_array_equal(returns, is_there - 1)

@@ -36,15 +36,11 @@ PathLike = str | os.PathLike[str]
 FORMAT_VERSION = 1
 
 # Every run writes these, and people do not write them all.
-_MARKS_OF_A_WHOLE_CONFIG = {
-    "preset",
-    "worker_steps",
-    "ou_dt",
-    "optimistic_reset",
-    "critic_layer_norm",
-}
+_MARKS_OF_A_WHOLE_CONFIG = {"preset", "worker_steps", "ou_dt", "optimistic_reset", "critic_init"}
 # Unless they are given, these follow from other settings when a run starts.
 _DERIVED = ("actor_starts", "lr_decay_updates", "learning_starts", "warmup_steps")
+# And these follow from `init` and `offline`.
+_OF_THE_START = ("critic_layer_norm", "updates_per_step")
 # What other libraries call a setting, where spelling alone would not lead to ours.
 _KNOWN_AS = {
     "lr": "'actor_lr' and 'critic_lr'",
@@ -118,11 +114,11 @@ def _as_it_was_meant(settings: Settings) -> Settings:
     return version1.LATER | settings if _is_of_the_first_release(settings) else settings
 
 
-def _for_another_run(settings: Settings) -> Settings:
+def _for_another_run(settings: Settings, changes: Settings) -> Settings:
     """A run's whole config loses what it had derived, which then follows the new run's steps."""
     if not _is_whole(settings) or _is_of_the_first_release(settings):
         return _as_it_was_meant(settings)
-    for name in _DERIVED:
+    for name in _DERIVED + _OF_THE_START * bool(changes.keys() & {"init", "offline"}):
         rest = {key: value for key, value in settings.items() if key != name}
         with suppress(UsageError):  # other settings may yet put it right
             settings = rest if getattr(resolve(rest), name) == settings.get(name) else settings
@@ -134,7 +130,9 @@ def gather(
 ) -> Settings:
     """All that a call of `train` or `sweep` gives, with the env's name as it works anywhere."""
     named = {name: value for name, value in (("preset", preset), ("env", env)) if value is not None}
-    given = merge(_for_another_run(_read_as_written(Path(file))) if file else {}, settings, named)
+    given = merge(settings, named)
+    if file:
+        given = merge(_for_another_run(_read_as_written(Path(file)), given), given)
     if isinstance(given.get("env"), str):
         given["env"] = absolute_name(given["env"])
     if given.get("init") and isinstance(given["init"], str | os.PathLike):
@@ -212,15 +210,19 @@ def resolve(settings: Mapping[str, Any], stored_preset: Settings | None = None) 
         usual = Config().model_dump()
         given = [n for n in given if getattr(config, n) not in (usual[n], base.get(n))]
     _expect_effect(config, given)
+    if config.init or config.offline:
+        # Layer norm keeps the values of actions that the data lacks from running away. And who
+        # starts from a policy wants to save steps.
+        implied = not config.batch_norm, max(config.updates_per_step, 1 / 8)
+        pairs = zip(_OF_THE_START, implied, strict=True)
+        config = config.model_copy(update={n: value for n, value in pairs if n not in settings})
     # Settled now, so that resuming with more steps does not start the warm-up again.
     settled = {"warmup_steps": warmup(config)}
     if config.learning_starts is None and preset in LEARNING_STARTS_IN_BATCHES:
         settled["learning_starts"] = LEARNING_STARTS_IN_BATCHES[preset] * config.batch_size
     config = config.model_copy(update=settled)
     if config.init:
-        # At a new actor's pace, a good one outruns what its critics know.
-        rate = config.actor_lr if "actor_lr" in given else float(f"{config.actor_lr / 10:g}")
-        config = config.model_copy(update={"actor_starts": critics_alone(config), "actor_lr": rate})
+        config = config.model_copy(update={"actor_starts": critics_alone(config)})
     return _with_schedule(config)
 
 

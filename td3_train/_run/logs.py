@@ -12,18 +12,27 @@ from td3_train._data.sources import Log, read_log
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface
 
+_READ_ALREADY = "The transitions of {} have been read already"
+
 
 @dataclass(frozen=True)
 class Data:
     files: Sequence[Path]
     reward: Reward | None
 
-    def read(self, known: Sequence[str | None] = ()) -> list[Log]:
-        """A file whose name is `known` may be gone by now: the checkpoint has its rows."""
-        logs = [read_log(file) for file in self.files if file.exists() or file.name not in known]
-        if self.reward and not known and not any(log.is_recording for log in logs):
+    def read(self) -> list[Log]:
+        logs = list(map(read_log, self.files))
+        if self.reward and not any(log.is_recording for log in logs):
             raise UsageError("--reward is for recordings in --data. Other data has its own rewards")
         return logs
+
+    def read_new(self, state: AgentState, say: Callable[[str], None]) -> list[Log]:
+        """For a resumed run. A file that it has read may be gone: the checkpoint has its rows."""
+        known = [each.get("name") for each in state.datasets]
+        gone = [file for file in self.files if not file.exists() and file.name in known]
+        for file in gone:
+            say(_READ_ALREADY.format(file))
+        return [read_log(file) for file in self.files if file not in gone] if known else self.read()
 
     def steps(
         self, logs: Sequence[Log], interface: Interface, config: Config
@@ -36,7 +45,7 @@ def add_logs(
 ) -> None:
     for source, steps in logs:
         if state.has_logged(steps):
-            say(f"The transitions of {source} have been read already")
+            say(_READ_ALREADY.format(source))
         else:
             state.add_logged(steps, source.name)
             say(f"Read {len(steps.envs):,} transitions from {source}")

@@ -279,8 +279,10 @@ class Loop:
         self._do_what_is_due()
         self._reporter.advance_to(self._state.steps)
         evaluation, self._unreported = self._unreported, None
-        progress = Progress(self.agent, self._state.steps, losses, None, evaluation)
-        wanted = callback and self._call("callback", callback, progress)
+        return not callback or self._goes_on(callback, self._state.steps, losses, None, evaluation)
+
+    def _goes_on(self, callback: Callback, *progress: Any) -> bool:
+        wanted = self._call("callback", callback, Progress(self.agent, *progress))
         return wanted is None or bool(wanted)
 
     def _do_what_is_due(self) -> None:
@@ -306,9 +308,7 @@ class Loop:
             earned = episodes[row][0] if row in episodes else None
             outcome = (losses, earned, evaluation) if row == last else (None, earned, None)
             info = steps.info.row(row) if steps.info else {}
-            progress = Progress(self.agent, self._state.steps - last + row, *outcome, info)
-            wanted = self._call("callback", callback, progress)
-            go_on &= wanted is None or bool(wanted)
+            go_on &= self._goes_on(callback, self._state.steps - last + row, *outcome, info)
         return go_on
 
     def _is_due(self, last: int, every: int) -> bool:

@@ -86,6 +86,7 @@ def _with_logs(config: Config, given: Settings, count: int, has_env: bool) -> Co
     """With what follows from so many logged transitions, unless it is given."""
     implied: Settings = {"buffer_size": config.buffer_size + rows_for(config, count)}
     implied |= {"normalize_observations": True} if config.offline else {}
+    implied |= {"critic_layer_norm": True} if count and not config.batch_norm else {}
     implied |= {} if has_env else {"eval_episodes": 0}
     return config.model_copy(
         update={n: v for n, v in implied.items() if given.get(n) in (None, "auto")}
@@ -205,10 +206,8 @@ class Setup:
         interface, envs = state.interface, None
         if made:
             envs = batch_of(expect_unchanged(interface, state.config, made), interface.reader)
-        known = [each.get("name") for each in state.datasets]
-        for file in (file for file in data.files if not file.exists() and file.name in known):
-            self.reporter.say(f"The transitions of {file} have been read already")
-        loop = self._loop(state, envs, name, data.steps(data.read(known), interface, config))
+        logs = data.read_new(state, self.reporter.say)
+        loop = self._loop(state, envs, name, data.steps(logs, interface, config))
         with open_checkpoint(self.folder / run_folder.LATEST, verified=False) as checkpoint:
             loop.restore(checkpoint)
         loop.resume()

@@ -6,12 +6,13 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import goal_envs
 import gymnasium
 import lab_envs
 import numpy as np
 import pytest
 import ray
-from agents import SMALL, SMALL_FLAGS, stored
+from agents import SMALL, SMALL_FLAGS, expect_rewards_of_their_goals, stored
 from clusters import PATIENCE, started, two_nodes
 from lab_envs import events
 from plant_envs import Arm
@@ -96,6 +97,14 @@ def test_workers_on_this_machine(tmp_path):
         an_env_that_exits_stops_the_run(tmp_path / "exiting")
         pendulum_is_solved(tmp_path / "pendulum")
         reserved_cpus_are_counted_once(tmp_path / "reserved")
+        workers_episodes_are_relabelled(tmp_path / "her")
+
+
+def workers_episodes_are_relabelled(folder):
+    options = {"her": True, "workers": 2, "env_kwargs": {"length": 5}, "eval_episodes": 0}
+    run = train(f"{goal_envs.__file__}:Reach", **SMALL | options, steps=100, out=folder)
+    run.agent.reset()
+    expect_rewards_of_their_goals(run.agent, 500)
 
 
 def reserved_cpus_are_counted_once(folder):

@@ -5,7 +5,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from agents import SMALL, stored
+from agents import SMALL, expect_rewards_of_their_goals, stored
 from goal_envs import CostlyReach, Reach
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
@@ -65,6 +65,23 @@ def test_a_resumed_run_goes_on_exactly(tmp_path):
     resumed = train(CostlyReach, resume=True, steps=300, out=tmp_path / "b", progress=False).agent
     assert stored(resumed) == stored(whole)
     assert resumed.updates == whole.updates > 0
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_logged_episodes_are_relabelled_too(tmp_path, offline):
+    env, steps = Reach(length=5), []
+    for seed in range(4):
+        obs = env.reset(seed=seed)[0]
+        for action in np.random.default_rng(seed).uniform(-1, 1, (5, 3)):
+            after, reward, terminated, truncated, _ = env.step(action)
+            row = {"action": action, "reward": reward, "done": truncated, "terminated": terminated}
+            row |= {f"obs.{n}": obs[n] for n in obs} | {f"next_obs.{n}": after[n] for n in obs}
+            steps.append(row)
+            obs = after
+    np.savez(tmp_path / "log.npz", **{name: [row[name] for row in steps] for name in steps[0]})
+    options = {"data": tmp_path / "log.npz", "offline": offline, "steps": 5, "out": tmp_path / "r"}
+    agent = train(partial(Reach, length=5), **COLLECTING | options).agent
+    expect_rewards_of_their_goals(agent, 5 * (20 if offline else 25))
 
 
 @pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])

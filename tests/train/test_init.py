@@ -147,46 +147,46 @@ def test_the_critics_learn_alone_first_and_a_resumed_run_needs_no_source(tmp_pat
     np.testing.assert_array_equal(*(run.agent.act(ROWS, explore=False) for run in (whole, resumed)))
 
 
-def test_a_pendulum_policy_stays_good_on_a_heavier_pendulum(tmp_path, swinger):
+def fine_tuned_returns(policy, env, folder):
+    """They are negative."""
+    options = {"critic_hidden": [64, 64], "batch_size": 128, "threads": 1, "eval_episodes": 20}
+    run = train(env, init=policy, steps=8000, eval_every=2000, out=folder, **options)
+    return run.metrics["eval_return"][np.isfinite(run.metrics["eval_return"])]
+
+
+def test_a_policy_stays_good_on_a_heavier_pendulum(tmp_path, swinger):
+    """It has next to nothing to gain there."""
+
     def heavier():
         env = gymnasium.make("Pendulum-v1")
         env.unwrapped.m = 1.7
         return env
 
-    options = {"critic_hidden": [128, 128], "batch_size": 128, "threads": 1, "eval_episodes": 20}
-    run = train(heavier, init=swinger, steps=8000, eval_every=2000, out=tmp_path, **options)
-    first, *later = run.metrics["eval_return"][np.isfinite(run.metrics["eval_return"])]
-    assert min(later) > 1.25 * first  # returns are negative
+    first, *later = fine_tuned_returns(swinger, heavier, tmp_path)
+    assert min(later) > 1.25 * first
 
 
 @pytest.mark.filterwarnings("ignore:wrappers may change")
-def test_a_policy_that_wastes_torque_learns_to_save_it(tmp_path):
-    class Costly(gymnasium.Wrapper):
-        def step(self, action):
-            obs, reward, *rest = self.env.step(action)
-            return obs, reward - 10 * float(action @ action), *rest
+def test_a_policy_adapts_to_a_crooked_sensor_without_a_drop(tmp_path, swinger):
+    class Crooked(gymnasium.ObservationWrapper):
+        def observation(self, obs):
+            angle = np.arctan2(obs[1], obs[0]) + 0.35
+            return np.float32([np.cos(angle), np.sin(angle), obs[2]])
 
-    options = {"critic_hidden": [64, 64], "gamma": 0.5, "steps": 5000, "eval_every": 1000}
-    options |= {"critic_lr": 1e-3, "exploration_noise": 0.3, "threads": 1}
-    run = train(
-        lambda: Costly(gymnasium.make("Pendulum-v1")),
-        init=network(tmp_path),
-        out=tmp_path / "run",
-        **options,
+    first, *later = fine_tuned_returns(
+        swinger, lambda: Crooked(gymnasium.make("Pendulum-v1")), tmp_path
     )
-    returns = run.metrics["eval_return"][np.isfinite(run.metrics["eval_return"])]
-    assert returns.min() > 1.25 * returns[0]
-    assert returns[-1] > 0.9 * returns[0]
+    assert min(later) > 1.25 * first
+    assert later[-1] > 0.8 * first
 
 
-def test_a_given_actor_learns_at_a_tenth_of_the_rate_unless_one_is_given(tmp_path):
-    first = started(network(tmp_path), tmp_path)[0]
-    assert first.agent.config.actor_lr == 3e-5
-    for name, settings, rate in (
-        ("given", {"actor_lr": 3e-4}, 3e-4),
-        ("repeated", {"config": first.path / "config.toml"}, 3e-5),
-    ):
-        assert (
-            started(tmp_path / "net.onnx", tmp_path / name, **settings)[0].agent.config.actor_lr
-            == rate
-        )
+def test_the_critics_get_layer_norm_unless_it_is_switched_off(tmp_path, run):
+    def start(name, **settings):
+        return started(run.path, tmp_path / name, **settings)[0]
+
+    plain = start("plain", critic_layer_norm=False)
+    assert not start("again", config=plain.path / "config.toml").agent.config.critic_layer_norm
+    assert not run.agent.config.critic_layer_norm
+    assert start("new", config=run.path / "config.toml").agent.config.critic_layer_norm
+    legged = start("legged", preset="legged", num_envs=2).agent.config
+    assert (legged.critic_layer_norm, legged.updates_per_step) == (False, 1 / 8)

@@ -1,6 +1,7 @@
 """`init`, on a machine that has changed since the policy was trained."""
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 from benchmarks.legged.envs import EXAMPLE, Quadrupeds
 from td3_train import Run, train
 
-# Of the changed quadruped's servos. The example has 35.
-_STIFFNESS = 15
+# The stiffness of the changed quadruped's servos. The first is the example's.
+_SERVOS = {"load": 35, "load and weak servos": 15}
 
 
 def _curve(run: Run, column: str = "eval_return") -> list[tuple[int, float]]:
@@ -50,18 +51,21 @@ def _changed_robot(path: Path) -> Path:
 
 def changed_quadruped(_: Path, seed: int, folder: Path) -> dict[str, Any]:
     """The example's own policy file for 200,000 steps, beside a new run of the example's length."""
-    make, result = (
-        partial(Quadrupeds, str(_changed_robot(folder / "robot.xml")), stiffness=_STIFFNESS),
-        {},
-    )
-    started = {"init": EXAMPLE / "policy.onnx", "steps": 200_000, "eval_every": 40_000}
+    robot, result = str(_changed_robot(folder / "robot.xml")), {}
     runs: dict[str, dict[str, Any]] = {
-        "init": started,
-        "init, more updates": started | {"updates_per_step": 1 / 8},
+        "init": {"init": EXAMPLE / "policy.onnx", "steps": 200_000, "eval_every": 40_000},
         "new": {"steps": 1_000_000, "eval_every": 100_000},
     }
-    for number, (name, settings) in enumerate(runs.items()):
-        settings = settings | {"seed": seed, "eval_episodes": 32, "progress": False}
-        run = train(make, config=EXAMPLE / "settings.toml", out=folder / str(number), **settings)
+    for change, start in product(_SERVOS, runs):
+        run = train(
+            partial(Quadrupeds, robot, stiffness=_SERVOS[change]),
+            config=EXAMPLE / "settings.toml",
+            out=folder / (name := f"{change}, {start}"),
+            progress=False,
+            seed=seed,
+            eval_episodes=32,
+            threads=1,
+            **runs[start],
+        )
         result[name] = {"returns": _curve(run), "errors": _curve(run, "eval_info/velocity_error")}
     return result
