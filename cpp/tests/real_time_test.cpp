@@ -14,6 +14,7 @@
 #include <fstream>
 #include <limits>
 
+#include "control_loop.hpp"
 #include "kernels/dispatch.hpp"
 #include "models.hpp"
 #include "runtime/native.hpp"
@@ -213,4 +214,36 @@ TEST_CASE("finding and correcting the starting pose makes no allocation and no s
     return std::abs(action[0] - 1) < 0.02f;
   };
   CHECK(watched(starts_at_the_pose) == clean);
+}
+
+TEST_CASE("the ros2_control controller's update makes no allocation and no system call") {
+  // With cmd_vel in place of the gyroscope, it has each kind of source.
+  const td3::Policy policy = test::walker(
+      {{"action_names", R"(["knee"])"},
+       {"observation_term_kinds", R"(["velocity_command", "gravity", "joint_position"])"}});
+  for (const std::string gains : {"interfaces", "effort"}) {
+    td3_controller::Settings settings;
+    settings.imu = "imu";
+    settings.terms = {{"joint_pos", {"knee/position"}}};
+    settings.gains = gains;
+    if (gains == "effort") settings.max_effort = {10};
+    td3_controller::ControlLoop loop(policy, settings, 0.002);
+    std::fill(loop.states().begin(), loop.states().end(), 0.0);
+    double& w = loop.states()[3] = 1;
+    loop.activate();
+    const auto runs_latches_and_resets = [&] {
+      for (int update = 0; update < 10'000; ++update) {
+        const int phase = update % 1000;
+        if (phase == 0) loop.set_cmd_vel({0.1, 0, 0});
+        if (phase == 100) loop.note_failed_write(0);
+        if (phase == 200) loop.trip();
+        w = phase >= 700 && phase < 800 ? 0 : 1;
+        if (phase == 300 || phase == 900) loop.request_reset();
+        loop.update(0.002);
+      }
+      loop.deactivate();
+      return loop.report().counters.latches == 20 && loop.report().status.ok();
+    };
+    CHECK(watched(runs_latches_and_resets) == clean);
+  }
 }
