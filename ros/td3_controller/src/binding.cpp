@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 #include <utility>
 
 #include "names.hpp"
@@ -207,15 +206,15 @@ class Binder {
   }
 
   /// Without them, a sum of deltas would wind up at a joint's end stop.
-  std::pair<double, double> position_limits(const std::string& joint) {
+  std::vector<double> position_limits(const std::string& joint) {
     if (const auto found = settings_.position_limits.find(joint);
         found != settings_.position_limits.end()) {
       const std::vector<double>& limits = found->second;
-      if (limits.size() == 2 && limits[0] < limits[1]) return {limits[0], limits[1]};
+      if (limits.size() == 2 && limits[0] < limits[1]) return limits;
     }
     refuse("A delta moves " + quote(joint) + ". Set `position_limits." + joint +
            "` to [low, high]");
-    return {};
+    return {0, 0};
   }
 
   Drive bind_action(std::size_t action, const std::string& joint) {
@@ -223,7 +222,11 @@ class Binder {
     drive.kind = kind_of(action);
     drive.low = contract_.action_low[action];
     drive.high = contract_.action_high[action];
-    if (drive.kind == ActionKind::delta) std::tie(drive.low, drive.high) = position_limits(joint);
+    if (drive.kind == ActionKind::delta) {
+      const std::vector<double> limits = position_limits(joint);
+      drive.low = limits[0];
+      drive.high = limits[1];
+    }
     if (drive.is_position()) drive.position = state(joint + "/position");
 
     const std::string gains = has_gains(drive.kind, action) ? settings_.gains : "ignore";
