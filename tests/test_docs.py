@@ -38,7 +38,6 @@ NOT_RUN = [
     "scripts/test",  # it runs this, and test_install.py the demo
     "pip install",  # test_install.py does as they say
     "ray start",  # it needs several machines; tests/cluster has two nodes on one
-    "on_configure",  # it needs ROS
     "robot.is_on()",  # it needs a robot's SDK; tests/journeys/test_walking.py gives it one
     "gymnasium_robotics",  # it needs an older MuJoCo; `scripts/bench reuse fetch` has one
     "/quadruped",  # tests/journeys/test_quadruped.py does as they say
