@@ -19,7 +19,8 @@ from td3_train._arrays import HOST, Indices, Rows, device_of, gpu
 from td3_train._collect.exploration import Explorer
 from td3_train._config.schema import Config, first_update, warmup
 from td3_train._config.settings import amend
-from td3_train._data.datasets import fingerprint
+from td3_train._data.data_checks import expect_episodes
+from td3_train._data.datasets import fingerprints
 from td3_train._data.experience import Experience
 from td3_train._data.hindsight import rows_for
 from td3_train._envs.batch import Steps
@@ -165,10 +166,20 @@ class AgentState:
         self.experience.end(slots)
         self.explorer.end(slots)
 
-    def has_logged(self, log: Steps) -> bool:
-        digests = {each.get("sha256") for each in self.datasets if each["rows"] == len(log.envs)}
-        if None not in digests:
-            return fingerprint(log) in digests
+    def rows_logged(self, log: Steps) -> int:
+        """How many of its first rows have been read before, as of a file that has grown since."""
+        read, count = 0, len(log.envs)
+        for each in (each for each in self.datasets if "moves" in each):
+            if (rows := each["rows"]) <= count - read:
+                found = fingerprints(log.only(slice(read, None)), rows)
+                if found["moves"] == each["moves"] and found["outcomes"] != each["outcomes"]:
+                    raise UsageError(
+                        "the run has learnt from these steps with other rewards or terminations. "
+                        "Start a new run with them, and this one as --init"
+                    )
+                read += rows * (found["moves"] == each["moves"])
+        if read or not any(each["rows"] == count and "moves" not in each for each in self.datasets):
+            return read
         # An early checkpoint has no fingerprint, but its buffer begins with the log.
         buffer, units = self.experience.buffer, self.experience.to_unit(log.action)
         first = buffer.on_host()[: len(units), buffer.columns["action"]]
@@ -176,18 +187,23 @@ class AgentState:
             warnings.warn(
                 "a log of this length was read before, and is taken for the same", stacklevel=2
             )
-            return True
-        return np.allclose(first, units, atol=1e-6)
+            return count
+        return count * np.allclose(first, units, atol=1e-6)
 
     def add_logged(self, log: Steps, name: str = "") -> None:
         rows, held = len(log.envs), self.logged if self.config.logged_share else 0
         if (needed := rows_for(self.config, held + rows)) > self.config.buffer_size:
-            raise UsageError(f"the data has {needed:,} transitions: raise buffer_size to hold them")
+            where = ", in a new run with this one as --init" * bool(self.steps)
+            raise UsageError(
+                f"the data has {needed:,} transitions: raise buffer_size to hold them{where}"
+            )
+        if self.experience.history.is_needed or self.config.her:
+            expect_episodes(log)
         self.experience.point_out_other_units(log.action)
         self.experience.add_logged(log)
         self.experience.scaling.review_soon()
         self.logged += rows
-        self.datasets.append({"name": name, "rows": rows, "sha256": fingerprint(log)})
+        self.datasets.append({"name": name, "rows": rows} | fingerprints(log, rows))
 
     def update(self) -> Losses | None:
         """Makes the updates that the last batch of steps has earned. Offline, it makes one."""

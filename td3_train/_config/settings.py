@@ -18,6 +18,7 @@ from td3_train._config.schema import (
     DESCRIPTIVE,
     FIXED_AT_START,
     Config,
+    cloning_weight,
     critics_alone,
     keeps_successors,
     planned_updates,
@@ -40,7 +41,7 @@ _MARKS_OF_A_WHOLE_CONFIG = {"preset", "worker_steps", "ou_dt", "optimistic_reset
 # Unless they are given, these follow from other settings when a run starts.
 _DERIVED = ("actor_starts", "lr_decay_updates", "learning_starts", "warmup_steps")
 # And these follow from `init` and `offline`.
-_OF_THE_START = ("critic_layer_norm", "updates_per_step")
+_OF_THE_START = ("critic_layer_norm", "updates_per_step", "bc_weight")
 # What other libraries call a setting, where spelling alone would not lead to ours.
 _KNOWN_AS = {
     "lr": "'actor_lr' and 'critic_lr'",
@@ -101,12 +102,12 @@ def _read_as_written(path: Path) -> Settings:
     return settings
 
 
-def _is_whole(settings: Settings) -> bool:
+def is_whole(settings: Settings) -> bool:
     return settings.keys() >= _MARKS_OF_A_WHOLE_CONFIG
 
 
 def _is_of_the_first_release(settings: Settings) -> bool:
-    return _is_whole(settings) and "critic_atoms" not in settings
+    return is_whole(settings) and "critic_atoms" not in settings
 
 
 def _as_it_was_meant(settings: Settings) -> Settings:
@@ -116,7 +117,7 @@ def _as_it_was_meant(settings: Settings) -> Settings:
 
 def _for_another_run(settings: Settings, changes: Settings) -> Settings:
     """A run's whole config loses what it had derived, which then follows the new run's steps."""
-    if not _is_whole(settings) or _is_of_the_first_release(settings):
+    if not is_whole(settings) or _is_of_the_first_release(settings):
         return _as_it_was_meant(settings)
     for name in _DERIVED + _OF_THE_START * bool(changes.keys() & {"init", "offline"}):
         rest = {key: value for key, value in settings.items() if key != name}
@@ -206,16 +207,17 @@ def resolve(settings: Mapping[str, Any], stored_preset: Settings | None = None) 
     base = stored_preset or PRESETS[preset]
     config = validate(merge(base, settings, {"preset": preset}))
     given = [name for name in settings if getattr(config, name) is not None]
-    if _is_whole(settings):  # it also lists what nobody chose
+    if is_whole(settings):  # it also lists what nobody chose
         usual = Config().model_dump()
         given = [n for n in given if getattr(config, n) not in (usual[n], base.get(n))]
     _expect_effect(config, given)
     if config.init or config.offline:
         # Layer norm keeps the values of actions that the data lacks from running away. And who
         # starts from a policy wants to save steps.
-        implied = not config.batch_norm, max(config.updates_per_step, 1 / 8)
+        implied = not config.batch_norm, max(config.updates_per_step, 1 / 8), cloning_weight(config)
         pairs = zip(_OF_THE_START, implied, strict=True)
-        config = config.model_copy(update={n: value for n, value in pairs if n not in settings})
+        unset = {n: value for n, value in pairs if n not in settings or getattr(config, n) is None}
+        config = config.model_copy(update=unset)
     # Settled now, so that resuming with more steps does not start the warm-up again.
     settled = {"warmup_steps": warmup(config)}
     if config.learning_starts is None and preset in LEARNING_STARTS_IN_BATCHES:

@@ -26,8 +26,8 @@ _COLUMNS = {
     "done": ("done", "dones"),
 }
 _OUR_NAME = {alias: name for name, aliases in _COLUMNS.items() for alias in aliases}
-# An element may be this share of its range outside it, and further in so many of the rows.
-_SLACK, _MOST_STRAYS = 0.25, 0.05
+# Beside an array of observations, these are a simulator's states.
+_SECOND_CHOICES = {"state", "states", "next_state", "next_states"}
 
 
 def _our_name(key: str) -> str | None:
@@ -41,7 +41,8 @@ def is_column(key: str) -> bool:
 
 def term_sizes(arrays: Mapping[str, Any], column: str) -> dict[str, int]:
     """Of "obs" or "action". One that has no terms has the one name ""."""
-    names = {key: (_our_name(key) or "").partition(".") for key in arrays}
+    keys = sorted(arrays, key=lambda each: each.lower() not in _SECOND_CHOICES)  # the last counts
+    names = {key: (_our_name(key) or "").partition(".") for key in keys}
     sizes = {
         term: math.prod(np.shape(arrays[key])[1:])
         for key, (head, _, term) in names.items()
@@ -58,8 +59,8 @@ class _Columns:
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         self._given = list(arrays)
         self._found: dict[str, Any] = {}
-        for key in arrays:
-            if name := _our_name(key):
+        for key in sorted(arrays, key=lambda each: each.lower() in _SECOND_CHOICES):
+            if (name := _our_name(key)) and not (key.lower() in _SECOND_CHOICES and self.has(name)):
                 self._add(name, arrays[key])
         self.count = len(np.atleast_1d(self._column("reward")))
 
@@ -68,7 +69,8 @@ class _Columns:
             for key, part in value.items():
                 self._add(f"{name}.{key}", part)
         elif self._found.setdefault(name, value) is not value:
-            raise UsageError(f"two arrays both hold {name!r}")
+            twice = listing(key for key in self._given if _our_name(key) == name)
+            raise UsageError(f"two arrays both hold {name!r}: {twice}")
 
     def has(self, name: str) -> bool:
         return any(key == name or key.startswith(f"{name}.") for key in self._found)
@@ -81,7 +83,10 @@ class _Columns:
     def rows(self, name: str, width: int) -> Floats:
         array = self._column(name)
         if array.shape[:1] != (self.count,) or array.size != self.count * width:
-            raise UsageError(f"{name!r} has the shape {array.shape}, not ({self.count}, {width})")
+            hint = ". Give one row for each step, episode after episode" * (array.ndim > 2)
+            raise UsageError(
+                f"{name!r} has the shape {array.shape}, not ({self.count}, {width}){hint}"
+            )
         array = array.reshape(self.count, width)
         if not np.isfinite(array).all():
             row = np.flatnonzero(~np.isfinite(array).all(axis=1))[0]
@@ -118,11 +123,8 @@ def _endings(columns: _Columns) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     truncated = columns.flags("truncated") if columns.has("truncated") else None
     if columns.has("terminated") or not columns.has("done"):
         terminated = columns.flags("terminated")
-        if truncated is None:
-            truncated = (
-                columns.flags("done") & ~terminated if columns.has("done") else terminated & False
-            )
-        return terminated, truncated
+        is_done = columns.flags("done") & ~terminated if columns.has("done") else terminated & False
+        return terminated, is_done if truncated is None else is_done | truncated
     if truncated is None:
         raise UsageError(
             "'done' does not tell a failure from a time limit, and they are learnt differently. "
@@ -154,28 +156,11 @@ def read_transitions(arrays: Mapping[str, Any], interface: Interface) -> Steps:
     return log.only(np.flatnonzero(~is_lost))
 
 
-def fingerprint(log: Steps) -> str:
-    """The same for the same transitions, whatever file they came in."""
-    digest = hashlib.sha256()
-    for column in (log.obs, log.action, log.reward, log.next_obs):
-        digest.update(np.ascontiguousarray(column).data)
-    return digest.hexdigest()
-
-
-def expect_within_spaces(log: Steps, interface: Interface) -> None:
-    """A few strays are sensors' noise. Many are other units, another order or another env."""
-    actions, stored = interface.actions, interface.stored_observations
-    declared = interface.declared_range[:, interface.columns(stored)]
-    labels = actions.names or [f"element {i}" for i in range(actions.size)]
-    for what, rows, (low, high), names in (
-        ("action", log.action, np.array([actions.low, actions.high]), labels),
-        ("observation", log.obs, declared, stored.labels),
-    ):
-        slack = _SLACK * np.where(np.isfinite(high - low), high - low, 0) + 1e-6 * abs(rows).max(0)
-        shares = ((rows < low - slack) | (rows > high + slack)).mean(0)
-        for i in np.flatnonzero(shares > _MOST_STRAYS):
-            raise UsageError(
-                f"its {what} {names[i]} goes from {rows[:, i].min():g} to {rows[:, i].max():g}, "
-                f"and is outside the run's {low[i]:g} to {high[i]:g} in {shares[i]:.0%} of the "
-                "rows. Is it in the env's units and order?"
-            )
+def fingerprints(log: Steps, rows: int) -> dict[str, str]:
+    """Of its first rows. The same for the same transitions, whatever file they came in."""
+    parts = {"moves": (log.obs, log.action, log.next_obs), "outcomes": (log.reward, log.terminated)}
+    digests = {name: hashlib.sha256() for name in parts}
+    for name, columns in parts.items():
+        for column in columns:
+            digests[name].update(np.ascontiguousarray(column[:rows]).data)
+    return {name: digest.hexdigest() for name, digest in digests.items()}

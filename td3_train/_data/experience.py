@@ -13,6 +13,7 @@ from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 from td3_train._config.schema import Config, keeps_successors
 from td3_train._data.buffer import Fields, ReplayBuffer
+from td3_train._data.data_checks import joins
 from td3_train._data.first_steps import FirstSteps
 from td3_train._data.hindsight import Hindsight
 from td3_train._data.noise import noise_deviations
@@ -262,7 +263,7 @@ class Experience:
 
     def add_logged(self, log: Steps) -> None:
         """Its episodes are taken side by side, as envs are. One ends where the rows do not join."""
-        is_last = log.ended | np.append((log.obs[1:] != log.next_obs[:-1]).any(axis=1), True)
+        is_last = log.ended | ~joins(log)
         if self._config.offline:
             self.first_steps.add_logged(log._replace(ended=is_last))
         is_last |= self._config.n_step == 1 and not (self.history.is_needed or self.hindsight)

@@ -63,18 +63,21 @@ def _columns(
     return slice(None)
 
 
-def _as_the_env_gives(rows: Floats, observations: Observations) -> Any:
+def as_the_env_gives(rows: Floats, observations: Observations) -> Any:
     places = observations.places
     return {term: rows[..., place] for term, place in places.items()} if places else rows
 
 
-def _expect_the_envs_units(facts: EnvFacts, interface: Interface) -> None:
+def expect_the_envs_period(facts: EnvFacts, interface: Interface) -> None:
     if (
         facts.period
         and interface.period
         and not math.isclose(facts.period, interface.period, rel_tol=1e-6)
     ):
         raise UsageError(f"its period is {facts.period:g} s, and the env's {interface.period:g} s")
+
+
+def _expect_the_envs_units(interface: Interface) -> None:
     if interface.spec:
         from td3_train._spec.schema import checked_spec
 
@@ -85,19 +88,32 @@ def _expect_the_envs_units(facts: EnvFacts, interface: Interface) -> None:
             )
 
 
+def columns_for(recorded: Mapping[str, Any], facts: EnvFacts, interface: Interface) -> Any:
+    """Those of the env's observations, and those of its actions."""
+    observations, actions = interface.exported.stored_observations, interface.exported.actions
+    sizes = (recorded[name].shape[1] for name in ("obs", "action"))
+    return (
+        _columns(
+            "observations",
+            observations.size,
+            observations.names,
+            facts.observation_names,
+            next(sizes),
+        ),
+        _columns("actions", actions.size, actions.names, facts.action_names, next(sizes)),
+    )
+
+
 def with_rewards(
     recorded: Mapping[str, Any], facts: EnvFacts, interface: Interface, reward: Reward | None
 ) -> dict[str, Any]:
     """In the env's order. The action is the mean of those that were sent in a period."""
     if reward is None:
-        raise UsageError("a recording has no rewards. Give their function in --reward FILE.py:NAME")
-    _expect_the_envs_units(facts, interface)
+        raise UsageError("it has no rewards. Give their function in --reward FILE.py:NAME")
+    expect_the_envs_period(facts, interface)
+    _expect_the_envs_units(interface)
     observations, actions = interface.exported.stored_observations, interface.exported.actions
-    names, size = facts.observation_names, recorded["obs"].shape[1]
-    seen = _columns("observations", observations.size, observations.names, names, size)
-    sent = _columns(
-        "actions", actions.size, actions.names, facts.action_names, recorded["action"].shape[1]
-    )
+    seen, sent = columns_for(recorded, facts, interface)
     obs, next_obs = recorded["obs"][:, seen], recorded["next_obs"][:, seen]
     is_once = np.equal(actions.kinds or "unknown", "delta")
     action = np.where(is_once, recorded["first_action"][:, sent], recorded["action"][:, sent])
@@ -105,7 +121,7 @@ def with_rewards(
     rewards, terminated = np.zeros(len(obs)), recorded["terminated"].copy()
     for row in range(len(obs)):
         before, after = (
-            _as_the_env_gives(rows[row].copy(), observations) for rows in (obs, next_obs)
+            as_the_env_gives(rows[row].copy(), observations) for rows in (obs, next_obs)
         )
         try:
             result = reward(before, action[row].copy(), after)
@@ -118,10 +134,10 @@ def with_rewards(
                 f"on its transition {row}, the reward function failed: {cause}"
             ) from error
     return {
-        "obs": _as_the_env_gives(obs, observations),
+        "obs": as_the_env_gives(obs, observations),
         "action": action,
         "reward": rewards,
-        "next_obs": _as_the_env_gives(next_obs, observations),
+        "next_obs": as_the_env_gives(next_obs, observations),
         "terminated": terminated,
         "truncated": recorded["truncated"] & ~terminated,
     }

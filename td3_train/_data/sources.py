@@ -1,8 +1,9 @@
 """What `--data` names: arrays in a file, a Minari dataset, or a runner's recording."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from td3_serve._errors import UsageError
 from td3_serve._libraries import require
 from td3_serve._recording import MAGIC
 from td3_train._arrays import HOST
-from td3_train._data.datasets import expect_within_spaces, is_column, read_transitions
+from td3_train._data import data_checks
+from td3_train._data.datasets import is_column, read_transitions
 from td3_train._data.recordings import Reward, recorded_transitions, with_rewards
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import EnvFacts, Interface
@@ -32,22 +34,25 @@ class Log:
     # What the source says of the env that it is from.
     spaces: tuple[Space[Any], Space[Any]] | None = None
     facts: EnvFacts = field(default_factory=EnvFacts)
-    is_recording: bool = False
+    # Gives the arrays in an env's order, for a source that names its columns.
+    arrange: Callable[[Interface, Reward | None], Mapping[str, Any]] | None = None
+    needs_reward: bool = False
 
     def steps(
         self, interface: Interface, reward: Reward | None = None, strict: bool = False
     ) -> Steps:
-        """With `strict`, and in any format but .npz, values outside the spaces are refused."""
+        """With `strict`, and in any format but .npz, actions outside the space are refused."""
         try:
-            arrays = self.arrays
-            if self.is_recording:
-                arrays = with_rewards(arrays, self.facts, interface, reward)
+            arrays = self.arrange(interface, reward) if self.arrange else self.arrays
             steps = read_transitions(arrays, interface)
+            data_checks.expect_observations_within(steps, interface)
             if strict or self.source.suffix.lower() != ".npz":
-                expect_within_spaces(steps, interface)
+                data_checks.expect_actions_within(steps, interface)
+            if self.spaces:
+                data_checks.expect_actions_covered(self.spaces[1], interface)
         except UsageError as error:
             raise UsageError(f"{self.source}: {error}") from None
-        return steps
+        return data_checks.without_resets(steps, self.source)
 
 
 def is_minari(source: Path) -> bool:
@@ -86,7 +91,8 @@ def _hdf5(path: Path) -> Log:
         with h5py.File(path, "r") as file:
             names: list[str] = []
             file.visit(names.append)  # which follows no link to another file
-            stored = {n: file[n] for n in names if isinstance(file[n], h5py.Dataset)}
+            found = {name: file[name] for name in names}
+            stored = {n: x for n, x in found.items() if isinstance(x, h5py.Dataset) and x.shape}
             wanted = {name: each for name, each in stored.items() if is_column(name)}
             _expect_room(sum(each.nbytes for each in wanted.values()))
             if not wanted and any(name.startswith("episode_") for name in stored):
@@ -141,7 +147,9 @@ def read_log(source: Path) -> Log:
             start = file.read(8)
         if start == MAGIC:
             arrays, facts = recorded_transitions(source)
-            return Log(source, arrays, None, facts, is_recording=True)
-        return _hdf5(source) if start == _HDF5 else _npz(source)
+            return Log(source, arrays, None, facts, partial(with_rewards, arrays, facts), True)
+        # An HDF5 file may begin with a block of the user's own.
+        is_hdf5 = start == _HDF5 or source.suffix.lower() in (".h5", ".hdf5")
+        return _hdf5(source) if is_hdf5 else _npz(source)
     except UsageError as error:
         raise UsageError(f"{source}: {str(error).removeprefix(f'{source}: ')}") from None

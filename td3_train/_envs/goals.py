@@ -22,8 +22,8 @@ Batched = Callable[[Floats, Floats, NDArray[Any]], Doubles]
 Outcomes = Callable[[Indices, Floats], tuple[Doubles, Flags]]
 
 _TERMS = ("achieved_goal", "desired_goal")
-# Rows of float32 may land on the other side of a threshold than the env's own numbers did.
-_ROUNDED_SHARE = 0.1
+# Of a goal's size. Rows of float32 may land on the other side of a threshold than the env's own.
+_ROUNDING = 1e-5
 
 
 def _function(env: Any, name: str) -> Callable[..., Any] | None:
@@ -71,6 +71,8 @@ class Goals:
             raise UsageError("her needs an achieved_goal and a desired_goal of one size")
         if "desired_goal" not in interface.actor_observations.places:
             raise UsageError("her needs desired_goal among the actor_observations")
+        if interface.critic_terms and "desired_goal" not in interface.critic_terms:
+            raise UsageError("her needs desired_goal among the critic_observations")
         if interface.observation_map:
             raise UsageError(
                 f"her needs the goals in the env's own units, so leave out "
@@ -90,8 +92,13 @@ class Goals:
     ) -> Outcomes:
         """For one episode, on which the functions must first give what the env gave."""
         computed = self._reward(achieved, desired, infos)
-        wrong = np.flatnonzero(~np.isclose(computed, rewards, 1e-3, 1e-4 * abs(rewards).max()))
-        if len(wrong) > max(_ROUNDED_SHARE * len(rewards), 1):
+        slack = 1e-3 * abs(rewards) + 1e-4 * abs(rewards).max()
+        if len(wrong := np.flatnonzero(~(abs(computed - rewards) <= slack))):
+            away = _ROUNDING * np.sign(achieved - desired) * (abs(achieved) + abs(desired))
+            near = [self._reward(achieved + side * away, desired, infos) for side in (-1, 1)]
+            low, high = np.sort([*near, computed], axis=0)[[0, -1]]
+            wrong = np.flatnonzero(~((low - slack <= rewards) & (rewards <= high + slack)))
+        if len(wrong):
             raise UsageError(
                 f"her: compute_reward gives {computed[wrong[0]]:g} for a step whose reward was "
                 f"{rewards[wrong[0]]:g}. It must give the whole reward, from the goals and the "

@@ -7,29 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from td3_serve import _core
+from td3_serve._kinds import implied_kind
 from td3_serve._observation import Floats
-
-# The usual names of each kind of term.
-_NAMES = {
-    "joint_position": "joint_pos joint_position joint_positions joint_angles dof_pos",
-    "joint_velocity": "joint_vel joint_vel_rel joint_velocity joint_velocities dof_vel",
-    "angular_velocity": "gyro gyroscope ang_vel base_ang_vel imu_ang_vel angular_velocity "
-    "base_angular_velocity",
-    "linear_velocity": "linvel lin_vel base_lin_vel local_linvel linear_velocity "
-    "base_linear_velocity",
-    "gravity": "gravity projected_gravity proj_gravity gravity_vec gravity_vector",
-    "velocity_command": "velocity_command velocity_commands vel_command cmd_vel",
-}
-_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-
-
-def fits(kind: str, size: int) -> bool:
-    return size == 3 or kind in ("unknown", "joint_position", "joint_velocity")
-
-
-def implied_kind(name: str, size: int) -> str:
-    kind = _KINDS.get(name.lower(), "unknown")
-    return kind if fits(kind, size) else "unknown"
 
 
 def is_command(name: str, size: int, kind: str | None = None) -> bool:

@@ -19,7 +19,7 @@ from td3_train._actor.layers import Linear
 from td3_train._actor.trained import chosen_actor
 from td3_train._arrays import Indices
 from td3_train._config.schema import Config
-from td3_train._config.settings import Settings, resolve, validate
+from td3_train._config.settings import Settings, is_whole, resolve, validate
 from td3_train._envs.interface import Interface
 from td3_train._exporters.actor import actor_policy, plain_network
 from td3_train._exporters.contract import write_entries
@@ -132,6 +132,8 @@ def _plain(policy: Policy, plan: Plan, interface: Interface) -> Actor:
         raise UsageError(
             f"it has {contract.observation_size} observations and {contract.action_size} actions, "
             f"and the env {sizes[0]} and {sizes[1]}"
+            + ". If it sees only some terms, set actor_observations"
+            * bool(env.observations.terms)
         )
     seen = _order(
         "observations", contract.observation_names, env.actor_observations.names, sizes[0]
@@ -200,6 +202,17 @@ def _starting_actor(source: Path, interface: Interface) -> Actor:
         raise UsageError(f"--init {source}: {error}") from None
 
 
+def _scaling(actor: Actor) -> Settings:
+    """The settings that its normaliser contradicts, unless they are so."""
+    assert actor.normalizer
+    mean, divisor, limit = actor.normalizer
+    settings: Settings = (
+        {"normalize_observations": True} if mean.any() or (divisor != 1).any() else {}
+    )
+    clips = np.unique(limit[np.isfinite(limit)])
+    return settings | ({"observation_clip": float(f"{clips[0]:.5g}")} if len(clips) == 1 else {})
+
+
 def adopt(config: Config, given: Settings, interface: Interface) -> tuple[Config, Actor]:
     """The actor of `config.init`, and the config with its shape."""
     assert config.init
@@ -215,8 +228,8 @@ def adopt(config: Config, given: Settings, interface: Interface) -> tuple[Config
         if (ends := getattr(actor.actions, side)) != getattr(interface.actions, side):
             shape[f"action_{side}"] = ends
     # A run's whole config also lists what nobody chose.
-    usual = resolve({"preset": config.preset})
-    for name, value in shape.items():
-        if name in given and getattr(config, name) not in (value, getattr(usual, name)):
+    usual = dict(resolve({"preset": config.preset})) if is_whole(given) else {}
+    for name, value in (shape | ({} if interface.is_asymmetric else _scaling(actor))).items():
+        if name in given and getattr(config, name) not in (value, usual.get(name), None):
             raise UsageError(f"{name} is {value} in {config.init}, so leave that setting out")
     return validate(config.model_dump() | shape), actor

@@ -22,7 +22,7 @@ class Data:
 
     def read(self) -> list[Log]:
         logs = list(map(read_log, self.files))
-        if self.reward and not any(log.is_recording for log in logs):
+        if self.reward and not any(log.needs_reward for log in logs):
             raise UsageError("--reward is for recordings in --data. Other data has its own rewards")
         return logs
 
@@ -44,8 +44,11 @@ def add_logs(
     state: AgentState, logs: Sequence[tuple[Path, Steps]], say: Callable[[str], None]
 ) -> None:
     for source, steps in logs:
-        if state.has_logged(steps):
-            say(_READ_ALREADY.format(source))
-        else:
-            state.add_logged(steps, source.name)
-            say(f"Read {len(steps.envs):,} transitions from {source}")
+        try:
+            if not len((new := steps.only(slice(state.rows_logged(steps), None))).envs):
+                say(_READ_ALREADY.format(source))
+                continue
+            state.add_logged(new, source.name)
+        except UsageError as error:
+            raise UsageError(f"{source}: {error}") from None
+        say(f"Read {len(new.envs):,} transitions from {source}")

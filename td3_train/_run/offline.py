@@ -78,5 +78,14 @@ def bounds_in(logs: Sequence[Log], config: Config) -> Settings:
     seen = np.vstack([log.steps(interface, lambda *_: 0.0).action for log in logs])
     if not np.ptp(seen, axis=0).any():
         raise UsageError("the data has one action only, so there is nothing to learn from it")
-    ends = {"action_low": seen.min(0).tolist(), "action_high": seen.max(0).tolist()}
-    return {n: tuple(each) for n, each in ends.items() if getattr(config, n) != getattr(opened, n)}
+    ends = {"action_low": seen.min(0), "action_high": seen.max(0)}
+    ends = {n: each for n, each in ends.items() if getattr(config, n) != getattr(opened, n)}
+    usual = np.quantile(seen, [0.02, 0.98], axis=0, method="nearest")
+    spread = np.ptp(usual, axis=0)
+    for name, each in ends.items():
+        for i in np.flatnonzero((abs(each - usual).min(0) > 20 * spread) & (spread > 0)):
+            raise UsageError(
+                f"action {i} is nearly always from {usual[0, i]:g} to {usual[1, i]:g}, but also "
+                f"{each[i]:g}, which would become its bound. Give {name}"
+            )
+    return {name: tuple(each.tolist()) for name, each in ends.items()}

@@ -33,6 +33,7 @@ from td3_train._envs.goals import Goals
 from td3_train._envs.interface import Interface
 from td3_train._envs.make import EnvMaker, batch_for, batch_of, short_name
 from td3_train._envs.wrappers import Unwrapping, unwrap
+from td3_train._init.logs import carried_over, log_of_run
 from td3_train._reporter import Reporter
 from td3_train._run import folder as run_folder
 from td3_train._run.best import Best
@@ -140,11 +141,9 @@ class Setup:
     def start(self, given: Settings, data: Data) -> Loop:
         config = resolve(given)
         self._expect_free()
-        logs, actor = data.read(), None
-        if config.init and not logs:
-            from td3_train._init.logs import logs_of_run
-
-            logs = logs_of_run(Path(config.init))
+        own, actor = data.read(), None
+        earlier = log_of_run(Path(config.init), bool(own)) if config.init else None
+        logs = [*own, earlier] if earlier else own
         if config.offline and not logs:
             raise UsageError("--offline learns from logs alone. Give them in --data")
         members = [unwrap(env) for env in self._open(config.env, config, given)]
@@ -164,8 +163,9 @@ class Setup:
             config = _fitted(config, given, members[0], envs.count)
         if self.own_env is not None:
             config = config.model_copy(update={"env": registered_id(members[0])})
-        logged = data.steps(logs, interface, config)
-        del logs
+        logged = data.steps(own, interface, config)
+        logged += carried_over(earlier, interface, logged) if earlier else []
+        del logs, own, earlier
         config = _with_logs(config, given, sum(len(steps.envs) for _, steps in logged), bool(envs))
         to_toml(config)
         state = AgentState(config, interface)
@@ -219,11 +219,11 @@ class Setup:
         count = envs.count * (config.workers or 1) if envs else 0
         source = "offline" if config.offline else f"with {count} env{'s' * (count > 1)}"
         say(f"{what}, {source}, on {state.device} ({state.executor.name} executor)")
+        ends = f"{_shown(interface.actions.low)} to {_shown(interface.actions.high)}"
         if not envs:
-            say(
-                "With no env, nothing is evaluated, and the actions go from "
-                f"{_shown(interface.actions.low)} to {_shown(interface.actions.high)}"
-            )
+            say(f"With no env, nothing is evaluated, and the actions go from {ends}")
+        elif config.init and (config.action_low or config.action_high):
+            say(f"As in the policy, the actions go from {ends}")
         if config.init and not state.steps:
             say(
                 f"The actor starts as {config.init}, and the critics learn alone for "

@@ -1,13 +1,13 @@
 """A robot's MuJoCo model, and its joints by name."""
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from td3_serve._errors import UsageError
+from td3_serve._kinds import plain_name
 from td3_serve._libraries import require
 
 require("mujoco")
@@ -67,11 +67,6 @@ def joint_name(model: Any, joint: int) -> str:
 def joint_range(model: Any, joint: int) -> tuple[float, float]:
     low, high = model.jnt_range[joint] if model.jnt_limited[joint] else (-math.inf, math.inf)
     return low, high
-
-
-def plain_name(name: str) -> str:
-    """Models of one robot differ in case, in the word "joint", and in calling a wheel a foot."""
-    return re.sub(r"_foot$", "_wheel", re.sub(r"^joint_|_joint$", "", name.lower()))
 
 
 def find_joint(model: Any, name: str) -> int | None:

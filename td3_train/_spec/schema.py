@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from td3_serve import _core
 from td3_serve._errors import UsageError, did_you_mean
+from td3_serve._kinds import fits
 from td3_serve._observation import Doubles
 from td3_train._config.schema import ActionKind
 from td3_train._config.toml_file import read_toml
-from td3_train._exporters.safety import fits
 from td3_train._spec.network import Bounds
 
 Number = Annotated[float, Field(allow_inf_nan=False, ge=-3e38, le=3e38)]

@@ -166,7 +166,7 @@ def test_a_log_that_an_earlier_run_has_read_is_told_from_another_of_its_length()
     (agent := small_agent()).add_data(logs[0])
     state = state_of(agent)
     state.datasets = [{"rows": 9}]  # all that version 1 tells
-    assert [state.has_logged(read_transitions(log, state.interface)) for log in logs] == [
+    assert [state.rows_logged(read_transitions(log, state.interface)) > 0 for log in logs] == [
         True,
         False,
     ]

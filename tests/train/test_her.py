@@ -107,6 +107,10 @@ def test_what_cannot_be_relabelled_is_refused(tmp_path):
     assert "desired_goal among the actor" in refusal(Reach, actor_observations=["observation"])
     doubled = gymnasium.wrappers.TransformReward(Reach(), lambda reward: 2 * reward)
     assert "gives -1 for a step whose reward was -2" in refusal(doubled)
+    seen = {"critic_observations": ["observation", "achieved_goal"]}
+    assert "desired_goal among the critic" in refusal(partial(Reach), **seen)
+    bonus = gymnasium.wrappers.TransformReward(Reach(True, radius=1), lambda reward: reward or 100)
+    assert "whose reward was 100" in refusal(bonus)
     with pytest.raises(UsageError, match="her is for `train`"):
         Agent(Reach.observation_space, Reach.action_space, her=True)
 

@@ -128,7 +128,10 @@ def test_a_history_of_zeros_and_a_contrary_setting_are_refused(tmp_path):
     with pytest.raises(UsageError, match="starts its history with zeros"):
         started(source.path, tmp_path)
     with pytest.raises(UsageError, match=r"actor_hidden is \(8,\) in .*leave that setting out"):
-        started(network(tmp_path), tmp_path, actor_hidden=[9])
+        started(network(tmp_path), tmp_path, actor_hidden=[256, 256])
+    scaled = network(tmp_path, "n = Mul x scale", *LAYERS)
+    with pytest.raises(UsageError, match="normalize_observations is True in"):
+        started(scaled, tmp_path, normalize_observations=False)
 
 
 def test_the_critics_learn_alone_first_and_a_resumed_run_needs_no_source(tmp_path, command):

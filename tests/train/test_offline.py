@@ -111,6 +111,12 @@ def test_d4rls_hdf5_gives_no_transition_across_an_episodes_end(tmp_path):
     assert (rows[38][::2], rows[39][::2]) == ([38 + 39 / 2, 0], [39, 0])
 
 
+def stronger_pendulum():
+    env = gymnasium.make("Pendulum-v1")
+    env.unwrapped.action_space = gymnasium.spaces.Box(-4, 4, (1,))
+    return env
+
+
 def test_a_minari_dataset_is_read_by_its_id(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "store"))
     log, env = logged(), gymnasium.make("Pendulum-v1")
@@ -133,6 +139,8 @@ def test_a_minari_dataset_is_read_by_its_id(tmp_path, monkeypatch):
     np.testing.assert_allclose(units, log["action"] / 2)  # the bounds are its space's
     assert np.flatnonzero(np.equal(discounts, 0)).tolist() == [39]
 
+    with pytest.raises(UsageError, match="action 0 from -2 to 2, and the env's from -4 to 4"):
+        train(stronger_pendulum, out=tmp_path / "wide", **settings)
     with pytest.raises(UsageError, match="minari download toy/none-v0"):
         train(out=tmp_path / "none", **settings | {"data": "minari:toy/none-v0"})
     metadata = next((tmp_path / "store").rglob("data/metadata.json"))
@@ -160,6 +168,12 @@ class Arm(gymnasium.Env):
     action_space = gymnasium.spaces.Box(-1, 1, (3,))
     observation_names, action_names = ("leg.hip", "leg.knee", "foot.toe"), ("hip", "knee", "toe")
     dt = 0.02
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(3, np.float32), 0.0, True, False, {}
 
 
 def test_a_recording_gives_the_steps_that_no_fault_or_reset_touches(tmp_path, recording):
@@ -200,6 +214,11 @@ def test_data_that_does_not_fit_the_env_is_refused_by_its_cause(tmp_path, record
     assert "(60, 4), not (60, 3)" in refusal("Pendulum-v1", {"obs": normal(60, 4)})
     assert "action element 0 goes from" in refusal("Pendulum-v1", {"action": 57 * normal(60, 1)})
     assert "observation element 0 goes from" in refusal("Pendulum-v1", {"obs": 9 * normal(60, 3)})
+    assert "next observation element 0" in refusal("Pendulum-v1", {"next_obs": 9 * normal(60, 3)})
+    shuffled = {"obs": logged()["obs"][::-1]}
+    assert "need whole episodes" in refusal("Pendulum-v1", shuffled, history=2)
+    glitch = {"action": np.where(np.arange(60) == 7, 9999, logged()["action"][:, 0])}
+    assert "also 9999, which would become its bound" in refusal(None, glitch, eval_episodes=0)
     assert "Give them in --data" in refusal("Pendulum-v1", None)
     assert "--reward is for recordings" in refusal("Pendulum-v1", {}, reward=max)
     assert "period is 0.02 s, and the env's 0.05 s" in refusal("Pendulum-v1", recording, reward=max)
@@ -207,6 +226,56 @@ def test_data_that_does_not_fit_the_env_is_refused_by_its_cause(tmp_path, record
         Arm, recording, reward=max, action_names=list("abc")
     )
     assert "transition 0, the reward function" in refusal(Arm, recording, reward=max)
+
+
+@pytest.mark.filterwarnings("ignore:the actor is untrained")
+class TestGoingOn:
+    SETTINGS = OFFLINE | {"eval_episodes": 0}
+
+    def test_an_earlier_runs_logs_bind_by_name_and_need_its_period(self, tmp_path, recording):
+        options = self.SETTINGS | {"data": recording, "reward": lambda *_: 0}
+        first = train(out=tmp_path / "a", action_low=-1, action_high=1, **options)
+        direct = train(Arm, out=tmp_path / "b", **options).agent
+        carried = train(Arm, init=first.path, out=tmp_path / "c", **self.SETTINGS).agent
+        for ours, theirs in zip(stored(carried), stored(direct), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+        with pytest.warns(UserWarning, match="left out: .* its period is 0.02 s"):
+            slower = train(Arm, init=first.path, out=tmp_path / "d", period=0.1, steps=1, **SMALL)
+        assert state_of(slower.agent).logged == 0
+
+    def test_new_data_joins_an_earlier_runs_logs_and_replaces_the_same_steps(self, tmp_path):
+        log = logged(80)
+        np.savez(tmp_path / "a.npz", **{name: rows[:60] for name, rows in log.items()})
+        log["reward"] = log["reward"] + 100
+        np.savez(tmp_path / "b.npz", **{name: rows[40:] for name, rows in log.items()})
+        first = train("Pendulum-v1", data=tmp_path / "a.npz", out=tmp_path / "a", **self.SETTINGS)
+        options = {"init": first.path / "latest.safetensors", "data": tmp_path / "b.npz"}
+        agent = train("Pendulum-v1", out=tmp_path / "b", **options, **self.SETTINGS).agent
+        assert sorted(stored(agent, "return")[0]) == [*range(40), *range(140, 180)]
+
+    def test_a_resumed_run_reads_what_a_file_has_gained_and_no_other_outcomes(self, tmp_path):
+        def run(rows, **changes):
+            log = {name: each[:rows] for name, each in (logged(80) | changes).items()}
+            np.savez(tmp_path / "log.npz", **log)
+            options = {"data": tmp_path / "log.npz", "out": tmp_path / "run", "resume": rows > 60}
+            return train("Pendulum-v1", **options, **self.SETTINGS).agent
+
+        run(60)
+        for _ in range(2):
+            assert stored(run(80), "return")[0] == list(range(80))
+        for change in ({"reward": np.zeros(80)}, {"terminated": np.zeros(80)}):
+            with pytest.raises(UsageError, match="other rewards or terminations"):
+                run(80, **change)
+
+
+def test_a_time_limit_whose_next_observation_is_a_reset_is_left_out(tmp_path):
+    rows = np.arange(60)
+    obs = np.float32(np.outer(np.arange(61) % 20, [0.04] * 3))
+    log = logged() | {"obs": obs[:-1], "next_obs": obs[1:], "terminated": rows < 0}
+    np.savez(tmp_path / "log.npz", **log | {"truncated": rows % 20 == 19, "state": rows})
+    with pytest.warns(UserWarning, match="at 2 time limits"):
+        run = train("Pendulum-v1", data=tmp_path / "log.npz", out=tmp_path / "run", **OFFLINE)
+    assert set(rows) - set(stored(run.agent, "return")[0]) == {19, 39}
 
 
 def drawn_share(agent):
@@ -235,6 +304,7 @@ def test_an_offline_run_goes_on_online_with_its_logs(tmp_path, log_file, way):
     else:
         run = train(out=first.path, resume=True, offline=False, steps=170)
     assert (len(buffer_of(run.agent)), drawn_share(run.agent)) == (210, 0.5)
+    assert run.agent.config.bc_weight == 0.4
 
 
 def test_it_does_better_than_the_noisy_episodes_that_it_learns_from(tmp_path, swinger):
