@@ -162,7 +162,12 @@ def show_replay(report: dict[str, Any]) -> None:
     """Lines and no table, so that no name is broken."""
     from td3_serve._replay.left_out import describe
 
-    print(f"Replayed {report['rows']:,} rows, with columns matched by {report['matched_by']}.")
+    what = "topics" if report["topics"] else "columns"
+    print(f"Replayed {report['rows']:,} rows, with {what} matched by {report['matched_by']}.")
+    for name, sources in report["topics"].items():
+        print(printable(f"  {name}: {', '.join(sources)}"))
+    for note in report["notes"]:
+        print(printable(f"{note}."))
     for key, whose in (("left_out", ""), ("reference_left_out", "the reference's ")):
         for each in report[key]:
             if not each["could_be_data"]:  # those are findings

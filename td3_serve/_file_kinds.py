@@ -25,6 +25,7 @@ JAX = FileKind("a pickle of parameters from Brax or another JAX library", False,
 # By how they begin. The first that fits counts.
 _KINDS = {
     re.escape(recording.MAGIC): FileKind("a recording", True, _REPLAY),
+    rb"\x89MCAP0|#ROSBAG V|SQLite format 3": FileKind("a ROS bag", True, _REPLAY),
     rb"\x93NUMPY|PK\x03\x04.{26}[^/\0]{1,99}\.npy": FileKind("a NumPy file", True, _REPLAY),
     rb"/\* A policy, exported by td3": FileKind(
         "a C header of td3's", False, "It is for a compiler. Use the .onnx file of the same policy"

@@ -26,6 +26,7 @@ _NOUNS: dict[Kind, str] = {
     "actions": "a CSV file of actions",
     "plot": "a plot",
     "video": "a video",
+    "mcap": "an MCAP file",
 }
 # The usual extensions, and others that are taken too.
 _EXTENSIONS: dict[Kind, tuple[str, str]] = {
@@ -35,6 +36,7 @@ _EXTENSIONS: dict[Kind, tuple[str, str]] = {
     "actions": (".csv", ".txt .log .dat .out .tmp"),
     "plot": (".png, .svg or .pdf", ".eps .ps .svgz .jpg .jpeg .tif .tiff .webp"),
     "video": (".mp4, .webm or .gif", ""),
+    "mcap": (".mcap", ""),
 }
 
 

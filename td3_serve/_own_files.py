@@ -13,9 +13,9 @@ from typing import Literal
 
 from td3_serve._errors import text_cell
 
-Kind = Literal["policy", "header", "spec", "actions", "plot", "video"]
+Kind = Literal["policy", "header", "spec", "actions", "plot", "video", "mcap"]
 
-# What a plot or a video has in its metadata.
+# What a plot, a video or an MCAP file has in its metadata.
 MARK = "Written by td3"
 
 # How a file begins, and what it holds anywhere. The beginning is that of the library that td3
@@ -31,6 +31,7 @@ _SIGNATURES: dict[Kind, dict[bytes, bytes]] = {
         rb"%PDF-1\.\d\n%\xac\xdc \xab\xba\n": f"/Creator ({MARK})".encode(),
         rb"<\?xml [^>]*>\s*<!DOCTYPE svg": f"<dc:title>{MARK}<".encode(),
     },
+    "mcap": {rb"\x89MCAP0\r\n\x01.{12}ros2.{4}" + MARK.encode(): b""},
     "video": {rb"....ftyp|\x1a\x45\xdf\xa3|GIF8": MARK.encode()},
 }
 _ATTRIBUTE = "user.td3.output"

@@ -45,7 +45,8 @@ def test_every_package_that_the_source_imports_is_declared():
     lines = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
     declared = {canonicalize_name(Requirement(line).name) for line in lines}
     ours = {"td3_serve", "td3_train"}
-    modules = set().union(*map(imported_by, ours)) - ours - sys.stdlib_module_names
+    of_ros = {"rclpy", "rcl_interfaces", "diagnostic_msgs", "sensor_msgs", "std_msgs", "std_srvs"}
+    modules = set().union(*map(imported_by, ours)) - ours - of_ros - sys.stdlib_module_names
     packages = packages_distributions()
     assert "onnx_ir" in modules
     assert not {m for m in modules if declared.isdisjoint(map(canonicalize_name, packages[m]))}

@@ -3,7 +3,7 @@
   <name>td3_controller</name>
   <version>0.1.0</version>
   <description>A ros2_control controller that runs a td3 policy behind its safety guard.</description>
-  <maintainer email="maintainers@td3.example">The td3 authors</maintainer>
+  <maintainer email="noreply@example.invalid">The td3 authors</maintainer>
   <license>MIT</license>
 
   <buildtool_depend>ament_cmake</buildtool_depend>

@@ -3,7 +3,7 @@
 Each imports what it needs when it runs, so that `--help` stays quick.
 """
 
-from td3_serve._cli import policy, replay, serve
+from td3_serve._cli import policy, replay, ros, serve
 from td3_serve._cli.app import app
 
-__all__ = ["app", "policy", "replay", "serve"]
+__all__ = ["app", "policy", "replay", "ros", "serve"]

@@ -27,6 +27,14 @@ PolicyArgument = Annotated[Path, typer.Argument(metavar="POLICY", help="An .onnx
 ForceOption = Annotated[
     bool, typer.Option("--force", help="Replace a file that td3 did not write.")
 ]
+TopicOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--topic",
+        metavar="TERM=TOPIC",
+        help="In a bag: a term's topic, or TOPIC.FIELD; repeatable.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 BackendOption = Annotated[
     str,

@@ -1,4 +1,4 @@
-"""`td3 replay`."""
+"""`td3 replay` and `td3 convert`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -15,6 +15,7 @@ from td3_serve._cli.app import (
     Int8Option,
     JsonOption,
     PolicyArgument,
+    TopicOption,
     app,
     print_json,
 )
@@ -23,7 +24,9 @@ from td3_serve._cli.app import (
 @app.command()
 def replay(
     path: PolicyArgument,
-    log: Annotated[Path, typer.Argument(metavar="LOG", help="CSV, NPY, NPZ or a recording.")],
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="CSV, NPY, NPZ, a recording or a ROS bag.")
+    ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="ACTIONS.csv", help="Write the actions."),
@@ -33,6 +36,11 @@ def replay(
     ] = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="For logged actions. Default: 1% of their scale.")
+    ] = None,
+    topics: TopicOption = None,
+    max_age: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="In a bag, an older message is stale."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help=".png, .svg or .pdf")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any finding.")] = False,
@@ -53,9 +61,36 @@ def replay(
 
     policy = td3_serve.Policy(path, backend, float16_tolerance=float16, int8_tolerance=int8)
     report = replay(
-        policy, log, output=output, reference=reference, tolerance=tolerance, plot=plot, force=force
+        policy,
+        log,
+        output=output,
+        reference=reference,
+        tolerance=tolerance,
+        plot=plot,
+        force=force,
+        topics=topics or (),
+        max_age=max_age,
     )
     with redirect_stdout(sys.stderr if output and descriptor_of(output) == 1 else sys.stdout):
         (print_json if as_json else show_replay)(report)
     if strict and report["findings"]:
         raise typer.Exit(1)
+
+
+@app.command()
+def convert(
+    recording: Annotated[Path, typer.Argument(metavar="RECORDING", help="A .td3rec file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="F.mcap", help="Where to.")],
+    force: ForceOption = False,
+) -> None:
+    """Write a recording as MCAP, for Foxglove and PlotJuggler.
+
+    \b
+    Example: td3 convert run.td3rec -o run.mcap
+    """
+    from td3_serve._libraries import require
+
+    require("rosbags", "mcap")
+    from td3_serve._ros.convert import convert
+
+    print(f"Wrote {convert(recording, output, force):,} steps to {output}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """`td3 replay`: runs a policy on logged observations, and says what is odd about them."""
 
 import csv
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +16,16 @@ from td3_serve._outputs import Output, expect_distinct
 from td3_serve._policy import Policy
 from td3_serve._replay import pace, plot as plotting
 from td3_serve._replay.actions import ActionChecks, ActionComparison
+from td3_serve._replay.bag import BagOptions, BagSource
 from td3_serve._replay.columns import element_labels
 from td3_serve._replay.findings import Finding, ranked
 from td3_serve._replay.guard import GuardChecks
 from td3_serve._replay.left_out import describe
 from td3_serve._replay.observations import ObservationChecks
 from td3_serve._replay.player import Player
-from td3_serve._replay.sources import Source, TableSource, open_source
+from td3_serve._replay.sources import RecordingSource, Source, open_source
 from td3_serve._replay.statistics import Envelope, Statistics
+from td3_serve._ros.bags import bag_at
 
 
 def _open_output(output: Output, names: list[str], stack: ExitStack) -> IO[str]:
@@ -40,10 +43,10 @@ class _KnownGood:
     source: Source
 
 
-def _known_good(path: Path, policy: Policy) -> _KnownGood:
+def _known_good(path: Path, policy: Policy, options: BagOptions) -> _KnownGood:
     contract, play = policy.contract, Player(policy)
     seen, largest = Statistics(contract.observation_size), np.zeros(contract.action_size)
-    with open_source(path, contract) as source:
+    with open_source(path, contract, options) as source:
         for steps in source:
             seen.add(steps.observations.astype(np.float64))
             largest = np.fmax(largest, np.fmax.reduce(np.abs(play(steps))))
@@ -58,7 +61,7 @@ def _about_the_controller(
     meant = [each for each in good.findings if each.kind == "order"] if good else []
     found = [each for each in source.findings if each not in meant]
     if off_pace := source.off_pace(comparison.agrees):
-        if isinstance(source, TableSource) and not comparison.agrees:
+        if not isinstance(source, RecordingSource) and not comparison.agrees:
             return [*found, off_pace]  # its rows are not the policy's steps, so none can agree
         if not (good and source.interval and pace.is_about(source.interval, good.interval)):
             found.append(off_pace)
@@ -80,8 +83,12 @@ def replay(
     tolerance: float | None = None,
     plot: Path | None = None,
     force: bool = False,
+    topics: Sequence[str] = (),
+    max_age: float | None = None,
 ) -> dict[str, Any]:
-    contract = policy.contract
+    contract, options = policy.contract, BagOptions(topics, max_age)
+    if (topics or max_age is not None) and not (bag_at(log) or (reference and bag_at(reference))):
+        raise UsageError(f"--topic and --max-age are for bags, and {log} is none")
     names = element_labels(contract.observation_names, "obs", contract.observation_size)
     action_names = element_labels(contract.action_names, "action", contract.action_size)
     inputs = log, reference, policy.path
@@ -94,21 +101,22 @@ def replay(
     expect_distinct(table, picture)
     if picture:
         require("matplotlib")
-    good = _known_good(reference, policy) if reference else None
+    good = _known_good(reference, policy, options) if reference else None
     checks = ObservationChecks(contract, good.observations if good else None)
     play, outputs = Player(policy), ActionChecks(contract, good.largest_actions if good else 0)
     guard = GuardChecks(policy)
 
     with ExitStack() as stack:
-        source = stack.enter_context(open_source(log, contract))
+        source = stack.enter_context(open_source(log, contract, options))
         logged = source.logged_actions
+        bag = source if isinstance(source, BagSource) else None
         comparison = ActionComparison(contract, logged, tolerance, source.carries_memory)
         envelope = Envelope(len(names) + len(action_names) + len(logged) if plot else 0)
         file = _open_output(table, action_names, stack) if table else None
         for steps in source:
             actions = play(steps)
             guard.add(steps)
-            outputs.add(steps.observations, actions, checks.seen.rows)
+            outputs.add(steps, actions, checks.seen.rows)
             checks.add(steps.observations.astype(np.float64))
             compared = (
                 actions
@@ -128,6 +136,7 @@ def replay(
         others += [*guard.findings(names), *source.left_out.findings("log")]
         others += good.source.left_out.findings("reference") if good else ()
         findings = ranked([*checks.findings(names), *outputs.findings(), *others])
+        findings = bag.without_consequences(findings) if bag else findings
         if file:
             file.flush()  # so that a full disk fails before either output is replaced
         if picture:
@@ -142,6 +151,8 @@ def replay(
         "episode_columns": source.episode_columns,
         "compared_actions": len(logged),
         "largest_difference": float(largest) if logged and np.isfinite(largest) else None,
+        "topics": bag.topics if bag else {},
+        "notes": bag.notes if bag else [],
         "left_out": source.left_out.reported(),
         "reference_left_out": good.source.left_out.reported() if good else [],
         "findings": [finding.reported() for finding in findings],

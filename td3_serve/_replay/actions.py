@@ -9,6 +9,7 @@ from td3_serve._errors import listing
 from td3_serve._observation import Doubles, Floats
 from td3_serve._replay.findings import Finding, Rank
 from td3_serve._replay.statistics import Tally
+from td3_serve._replay.steps import Steps
 
 
 class ActionChecks:
@@ -19,8 +20,8 @@ class ActionChecks:
         self._is_open = ~np.isfinite(contract.action_high - contract.action_low)
         self._tally = Tally(2)
 
-    def add(self, observations: Floats, actions: Floats, first_row: int) -> None:
-        failed = np.isnan(actions[:, 0]) & np.isfinite(observations).all(1)
+    def add(self, steps: Steps, actions: Floats, first_row: int) -> None:
+        failed = np.isnan(actions[:, 0]) & np.isfinite(steps.observations).all(1) & steps.fresh
         runaway = ((np.abs(actions) > self._most) & self._is_open).any(1)
         self._tally.add(np.stack([failed, runaway], 1), first_row)
 

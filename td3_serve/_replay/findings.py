@@ -9,6 +9,7 @@ from typing import Any
 class Rank(IntEnum):
     """From the likeliest cause of the other findings to the least likely."""
 
+    sensors_disagree = -1
     unit_against_contract = 0
     unit_against_reference = 1
     setup = 2

@@ -6,7 +6,7 @@ from td3_serve import _core
 from td3_serve._core import Fault
 from td3_serve._policy import Policy
 from td3_serve._replay.findings import Finding, counted_rows
-from td3_serve._replay.sources import Steps
+from td3_serve._replay.steps import Steps
 from td3_serve._runner import Runner, describe_fault
 
 # NaN and infinity have findings of their own.
@@ -27,13 +27,16 @@ class GuardChecks:
         self._onsets: dict[Fault, tuple[int, _core.Status]] = {}
 
     def add(self, steps: Steps) -> None:
-        if not (runner := self._runner) or steps.has_action is not None:  # a recording has its own
+        if not (runner := self._runner) or steps.states is not None:  # a recording has its own
             return
-        for observation, starts in zip(steps.observations, steps.starts_episode, strict=True):
+        rows = zip(steps.observations, steps.starts_episode, steps.fresh, strict=True)
+        for observation, starts, is_fresh in rows:
             if starts or runner.status.latched:
                 runner.reset()
-            runner.step(observation)
             self._rows += 1
+            if not is_fresh:
+                continue
+            runner.step(observation)
             if not (status := runner.status) and status.fault in _REPORTED:
                 self._counts[status.fault] += 1
                 self._onsets.setdefault(status.fault, (self._rows, status))

@@ -5,7 +5,7 @@ import numpy as np
 from td3_serve import _core
 from td3_serve._observation import Floats
 from td3_serve._policy import Policy
-from td3_serve._replay.sources import Steps
+from td3_serve._replay.steps import Steps
 
 
 class Player:
@@ -17,15 +17,18 @@ class Player:
 
     def __call__(self, steps: Steps) -> Floats:
         if not self._state.size:
-            return self._policy(steps.observations)
+            return np.where(steps.fresh[:, None], self._policy(steps.observations), np.nan)
         size = self._policy.contract.action_size
         actions = np.full((len(steps.observations), size), np.nan, np.float32)
         reply = np.empty(size + self._state.size, np.float32)
-        for row, observation in enumerate(steps.observations):
+        for row, (observation, is_fresh) in enumerate(
+            zip(steps.observations, steps.fresh, strict=True)
+        ):
             if steps.starts_episode[row]:
                 self._state[:] = 0
             if steps.states is not None and steps.has_state is not None and steps.has_state[row]:
                 self._state[:] = steps.states[row]
-            if self._evaluator.answer(np.concatenate([observation, self._state]), reply).ok:
+            request = np.concatenate([observation, self._state])
+            if is_fresh and self._evaluator.answer(request, reply).ok:
                 actions[row], self._state[:] = reply[:size], reply[size:]
         return actions

@@ -5,43 +5,32 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from io import BufferedReader, RawIOBase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from td3_serve import _core, _recording as recording
 from td3_serve._core import Fault
 from td3_serve._errors import UsageError
 from td3_serve._file_kinds import file_kind
 from td3_serve._frame import checksum_of
-from td3_serve._observation import Doubles, Floats, as_floats
+from td3_serve._observation import as_floats
 from td3_serve._replay import pace
 from td3_serve._replay.arrays import open_arrays
+from td3_serve._replay.bag import BagOptions, BagSource
 from td3_serve._replay.columns import count_known, match
 from td3_serve._replay.findings import Finding, Rank
 from td3_serve._replay.left_out import LeftOut
 from td3_serve._replay.log import NOT_A_LOG, Log
+from td3_serve._replay.steps import Steps
 from td3_serve._replay.text import open_text
+from td3_serve._ros.bags import bag_at, open_bag
 
 # The module that unpacks a file, by how the file begins.
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", rb"BZh\d1AY&SY": "bz2", b"\xfd7zXZ\0": "lzma"}
-
-
-@dataclass(frozen=True)
-class Steps:
-    observations: Floats
-    # The columns of the source's `logged_actions`.
-    actions: Doubles
-    starts_episode: NDArray[np.bool_]
-    # These only from a recording: where it has an action, and where it has this policy's state.
-    has_action: NDArray[np.bool_] | None = None
-    has_state: NDArray[np.bool_] | None = None
-    states: Floats | None = None
 
 
 class TableSource:
@@ -201,7 +190,7 @@ class RecordingSource:
             self.findings.append(Finding("recording", "other_policy", detail, rank=Rank.setup))
 
 
-Source = TableSource | RecordingSource
+Source = TableSource | RecordingSource | BagSource
 
 
 class _Unpacked(RawIOBase):
@@ -223,11 +212,18 @@ class _Unpacked(RawIOBase):
 
 
 @contextmanager
-def open_source(path: Path, contract: _core.Contract) -> Iterator[Source]:
+def open_source(
+    path: Path, contract: _core.Contract, options: BagOptions | None = None
+) -> Iterator[Source]:
     """An error while it is read names the file."""
     with ExitStack() as stack:
-        file = stack.enter_context(path.open("rb"))
         try:
+            if bag := bag_at(path):
+                yield BagSource(stack.enter_context(open_bag(bag)), contract, options)
+                return
+            if path.is_dir():
+                raise UsageError("it is a folder without a bag's .mcap, .db3 or .bag files")
+            file = stack.enter_context(path.open("rb"))
             for mark, module in _COMPRESSIONS.items():
                 if re.match(mark, file.peek(64)):
                     file = BufferedReader(_Unpacked(file, module), 1 << 16)

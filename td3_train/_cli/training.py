@@ -9,6 +9,7 @@ import typer
 from td3_serve._cli.app import (
     ForceOption,
     JsonOption,
+    TopicOption,
     app,
     offering,
     print_json,
@@ -42,7 +43,7 @@ DataOption = Annotated[
     list[Path] | None,
     typer.Option(
         metavar="FILE|minari:ID",
-        help="Logged transitions: .npz, HDF5, a recording or a Minari dataset; repeatable.",
+        help="Logged transitions: .npz, HDF5, a recording, a bag or a Minari dataset; repeatable.",
     ),
 ]
 InitOption = Annotated[
@@ -103,8 +104,11 @@ def train(
     data: DataOption = None,
     reward: Annotated[
         str | None,
-        typer.Option(metavar="FILE.py:NAME", help="For recordings: reward(obs, action, next_obs)."),
+        typer.Option(
+            metavar="FILE.py:NAME", help="For recordings and bags: reward(obs, action, next_obs)."
+        ),
     ] = None,
+    topics: TopicOption = None,
     num_envs: NumEnvsOption = None,
     workers: WorkersOption = None,
     address: AddressOption = None,
@@ -138,6 +142,7 @@ def train(
             config=config,
             data=data,
             reward=reward,
+            topics=topics or (),
             out=out,
             resume=resume,
             address=address,

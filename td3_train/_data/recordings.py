@@ -77,7 +77,7 @@ def expect_the_envs_period(facts: EnvFacts, interface: Interface) -> None:
         raise UsageError(f"its period is {facts.period:g} s, and the env's {interface.period:g} s")
 
 
-def _expect_the_envs_units(interface: Interface) -> None:
+def expect_the_envs_units(interface: Interface) -> None:
     if interface.spec:
         from td3_train._spec.schema import checked_spec
 
@@ -111,7 +111,7 @@ def with_rewards(
     if reward is None:
         raise UsageError("it has no rewards. Give their function in --reward FILE.py:NAME")
     expect_the_envs_period(facts, interface)
-    _expect_the_envs_units(interface)
+    expect_the_envs_units(interface)
     observations, actions = interface.exported.stored_observations, interface.exported.actions
     seen, sent = columns_for(recorded, facts, interface)
     obs, next_obs = recorded["obs"][:, seen], recorded["next_obs"][:, seen]

@@ -1,7 +1,7 @@
-"""What `--data` names: arrays in a file, a Minari dataset, or a runner's recording."""
+"""What `--data` names: arrays in a file, a Minari dataset, a runner's recording or a ROS bag."""
 
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,9 @@ from gymnasium import Space
 from td3_serve._errors import UsageError
 from td3_serve._libraries import require
 from td3_serve._recording import MAGIC
+from td3_serve._ros.bags import bag_at
 from td3_train._arrays import HOST
-from td3_train._data import data_checks
+from td3_train._data import bags, data_checks
 from td3_train._data.datasets import is_column, read_transitions
 from td3_train._data.recordings import Reward, recorded_transitions, with_rewards
 from td3_train._envs.batch import Steps
@@ -78,8 +79,8 @@ def _npz(path: Path) -> Log:
         raise
     except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
         raise UsageError(
-            f"it is not a whole .npz file of plain arrays ({error}), HDF5 or a recording. Save it "
-            "with numpy.savez"
+            f"it is not a whole .npz file of plain arrays ({error}), HDF5, a recording or a bag. "
+            "Save it with numpy.savez"
         ) from None
 
 
@@ -139,10 +140,13 @@ def _minari(source: Path) -> Log:
     return Log(source, arrays, (dataset.observation_space, dataset.action_space))
 
 
-def read_log(source: Path) -> Log:
+def read_log(source: Path, topics: Sequence[str] = (), has_env: bool = True) -> Log:
     try:
         if is_minari(source):
             return _minari(source)
+        if bag := bag_at(source):
+            spaces, facts = (None, EnvFacts()) if has_env else bags.described(bag, topics)
+            return Log(source, {}, spaces, facts, partial(bags.transitions, bag, topics), True)
         with source.open("rb") as file:
             start = file.read(8)
         if start == MAGIC:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from td3_serve._errors import UsageError
+from td3_serve._ros.bags import bag_at
 from td3_train._agent.state import AgentState
 from td3_train._config.schema import Config
 from td3_train._data.recordings import Reward
@@ -19,11 +20,16 @@ _READ_ALREADY = "The transitions of {} have been read already"
 class Data:
     files: Sequence[Path]
     reward: Reward | None
+    topics: Sequence[str] = ()
 
-    def read(self) -> list[Log]:
-        logs = list(map(read_log, self.files))
+    def read(self, has_env: bool = True) -> list[Log]:
+        logs = [read_log(file, self.topics, has_env) for file in self.files]
+        if self.topics and not any(map(bag_at, self.files)):
+            raise UsageError("--topic is for ROS bags in --data")
         if self.reward and not any(log.needs_reward for log in logs):
-            raise UsageError("--reward is for recordings in --data. Other data has its own rewards")
+            raise UsageError(
+                "--reward is for recordings and bags in --data. Other data has its own rewards"
+            )
         return logs
 
     def read_new(self, state: AgentState, say: Callable[[str], None]) -> list[Log]:
@@ -32,7 +38,11 @@ class Data:
         gone = [file for file in self.files if not file.exists() and file.name in known]
         for file in gone:
             say(_READ_ALREADY.format(file))
-        return [read_log(file) for file in self.files if file not in gone] if known else self.read()
+        return (
+            [read_log(file, self.topics) for file in self.files if file not in gone]
+            if known
+            else self.read()
+        )
 
     def steps(
         self, logs: Sequence[Log], interface: Interface, config: Config

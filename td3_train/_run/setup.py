@@ -141,7 +141,7 @@ class Setup:
     def start(self, given: Settings, data: Data) -> Loop:
         config = resolve(given)
         self._expect_free()
-        own, actor = data.read(), None
+        own, actor = data.read(bool(config.env) or self.own_env is not None), None
         earlier = log_of_run(Path(config.init), bool(own)) if config.init else None
         logs = [*own, earlier] if earlier else own
         if config.offline and not logs:

@@ -64,6 +64,7 @@ def train(
     config: PathLike | None = None,
     data: PathLike | Sequence[PathLike] | None = None,
     reward: Reward | str | None = None,
+    topics: Sequence[str] = (),
     out: PathLike | None = None,
     resume: bool = False,
     address: str | None = None,
@@ -76,7 +77,8 @@ def train(
 
     `env` is a name, a function that returns an env, or an env object. An object is also used to
     evaluate, unless there is an `eval_env`, and stays the caller's to close. `address` is Ray's,
-    for `workers`. `reward` is the function for recordings among `data`, or its `file.py:name`.
+    for `workers`. `reward` is the function for recordings and bags among `data`, or its
+    `file.py:name`. `topics` are for bags, as `TERM=TOPIC`.
     """
     given = gather(config, settings, preset, env if isinstance(env, str) else None)
     for name, source in (("env", env), ("eval_env", eval_env)):
@@ -89,7 +91,11 @@ def train(
         _fit_settings(given, own_env)
     folder = LiveFolder(Path(out) if out else _default_folder(resolve(given), own_env))
     # An env may call os.chdir.
-    files = Data([absolute(file) for file in as_paths(data)], _reward_function(reward))
+    files = Data(
+        [absolute(file) for file in as_paths(data)],
+        _reward_function(reward),
+        [topics] if isinstance(topics, str) else topics,
+    )
     eval_env = absolute_name(eval_env) if isinstance(eval_env, str) else eval_env
 
     with Watchdog() as watchdog, closing(folder), closing_envs(watchdog) as stack:
