@@ -110,7 +110,7 @@ def replay(
         source = stack.enter_context(open_source(log, contract, options))
         logged = source.logged_actions
         bag = source if isinstance(source, BagSource) else None
-        comparison = ActionComparison(contract, logged, tolerance, source.carries_memory)
+        comparison = ActionComparison(contract, logged, tolerance, source.carries_memory, not bag)
         envelope = Envelope(len(names) + len(action_names) + len(logged) if plot else 0)
         file = _open_output(table, action_names, stack) if table else None
         for steps in source:
@@ -142,7 +142,7 @@ def replay(
         if picture:
             panels = plotting.choose_panels(names, action_names, checks, logged, findings)
             picture.write_figure(plotting.draw(envelope, panels), dpi=110)
-    largest = comparison.largest.max(initial=0)
+    largest = np.nan if bag and not bag.compared_rows else comparison.largest.max(initial=0)
     return {
         "rows": checks.seen.rows,
         "matched_by": source.matched_by,

@@ -72,10 +72,12 @@ class ActionComparison:
         numbers: Sequence[int],
         tolerance: float | None,
         carries_memory: bool,
+        may_be_rounded: bool,
     ) -> None:
         """`carries_memory`: each row starts from the replay's own memory, not a recorded one."""
         self._numbers, self._tolerance = list(numbers), tolerance
         self._has_memory, self._drift = carries_memory, _Drift()
+        self._may_drift = carries_memory and may_be_rounded
         widths = contract.action_high.astype(float) - contract.action_low
         self._half_range = widths[self._numbers] / 2
         self.largest, self._largest_late = np.zeros(len(numbers)), np.zeros(len(numbers))
@@ -114,7 +116,7 @@ class ActionComparison:
     def findings(self, names: Sequence[str]) -> Iterator[Finding]:
         differing = np.flatnonzero(self.largest > self._allowed)
         is_late = (self._largest_late <= self._allowed) & (self._rows > 2)
-        if self._has_memory and self._drift.is_gradual:
+        if self._may_drift and self._drift.is_gradual:
             drifting = [i for i in differing if np.isfinite(self.largest[i]) and not is_late[i]]
             differing = np.setdiff1d(differing, drifting)
             if drifting:

@@ -49,7 +49,7 @@ class BagSource:
             np.zeros(len(self._layout.terms)),
         )
         self._stale_from = np.full(len(self._oldest), np.inf)
-        self._started = -math.inf
+        self._started, self.compared_rows = -math.inf, 0
 
     def off_pace(self, agrees: bool | None) -> Finding | None:
         if agrees or not self.interval or self._sampler.is_in_step:
@@ -77,15 +77,19 @@ class BagSource:
                 self._stale_from, np.where(is_stale, times, np.inf).min(0)
             )
             rows += len(piece)
+            has_action = np.array([each is not None for each in sent])
+            self.compared_rows += int((has_action & ~is_stale.any(1)).sum())
             yield Steps(
                 np.array([each.observation for each in piece]),
                 np.array([none if each is None else each for each in sent]),
                 np.array([each.starts for each in piece]),
-                np.array([each is not None for each in sent]),
+                has_action,
                 is_stale=np.asarray(is_stale.any(1)),
             )
         self.findings = list(self._findings())
         self.notes = list(self._sampler.notes())
+        if self.compared_rows:
+            self.notes.append(f"The commands were compared on {counted_rows(self.compared_rows)}")
 
     def _findings(self) -> Iterator[Finding]:
         for term, kind, detail in self._sampler.imu_faults(self._contract.is_legged):
@@ -98,6 +102,12 @@ class BagSource:
                 f"{self._stale_from[i]:.2f} s"
             )
             yield Finding(name, "stale", detail, int(self._stale.first[i]) + 1)
+        if self._sampler.commands and not self.compared_rows:
+            detail = (
+                "no command was compared: each is in a stale row, or in the first "
+                f"{_BLEND:g} s after the controller started"
+            )
+            yield Finding(self.episode_columns[0], "left_out", detail, rank=Rank.remark)
         if cut := self._bag.cut_files:
             detail = f"{listing(cut)} is cut off or damaged, and was read up to there"
             yield Finding("bag", "left_out", detail, rank=Rank.remark)

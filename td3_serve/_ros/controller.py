@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from td3_serve._runner import Runner, describe_fault
 
 # So many commands in a row have the safe action before publishing ends.
 _LAST_COMMANDS = 3
+# In m/s and rad/s, for a policy that states no range.
+_FASTEST_COMMAND = 2.0
 
 
 class State(Enum):
@@ -28,10 +30,14 @@ class State(Enum):
 class Controller:
     """The services give a reason if they refuse, and otherwise an empty text."""
 
-    def __init__(self, policy: Policy, sensors: Sensors, **options: Unpack[GuardOptions]) -> None:
+    def __init__(
+        self, policy: Policy, sensors: Sensors, max_command: Any, **options: Unpack[GuardOptions]
+    ) -> None:
         contract, self._sensors = policy.contract, sensors
         self._layout, self._max_age = Layout.of(contract), options.get("max_age") or 0
         self.runner = Runner(policy, "hold", **options)
+        # It tries the first step, since a fault in that would have the safe action sent at once.
+        self._trial = Runner(policy, "hold", **options | {"record_steps": 0})
         self.state, self.cause = State.disabled, ""
         self.ages = np.full(len(self._layout.terms), np.inf)
         self._is_publishing, self._repeats = False, 0
@@ -39,8 +45,10 @@ class Controller:
         # A command beyond what the policy was trained on is clipped. Standing is always allowed.
         self._low, self._high = np.full((2, self._layout.size), [[-np.inf], [np.inf]], np.float32)
         for term in (term for term in self._layout.terms if term.kind == "velocity_command"):
-            self._low[term.place] = np.minimum(contract.observation_low[term.place], 0)
-            self._high[term.place] = np.maximum(contract.observation_high[term.place], 0)
+            ends = np.array([-contract.observation_low, contract.observation_high])[:, term.place]
+            usual = np.where(np.isfinite(ends), ends.clip(0), _FASTEST_COMMAND)
+            limits = usual if max_command is None else np.minimum(ends.clip(0), max_command)
+            self._low[term.place], self._high[term.place] = -limits[0], limits[1]
         self.is_command_clipped = False
 
     def _observe(self, now: float) -> Floats:
@@ -66,7 +74,7 @@ class Controller:
         action, before = self.runner.step(observation, age=float(self.ages.max())), self._action
         if self.state is State.enabled:
             status = self.runner.status
-            self.cause = "" if status else self._describe_fault()
+            self.cause = "" if status else self._describe_fault(self.runner)
             self.state = State.latched if status.latched else self.state
         elif self.state is State.stopping:
             self._repeats = self._repeats + 1 if np.array_equal(action, before) else 0  # type: ignore[arg-type]
@@ -75,13 +83,13 @@ class Controller:
         self._action = action
         return action
 
-    def _describe_fault(self) -> str:
-        runner = self.runner
+    def _describe_fault(self, runner: Runner) -> str:
         cause = describe_fault(runner.status, runner.observation_names, runner.action_names)
         return "; ".join([cause, *self.late_terms()])
 
     def warnings(self) -> list[str]:
         names = ["the velocity command is clipped"] * self.is_command_clipped
+        names += filter(None, [self._sensors.late_command])
         bits = self.runner.status.warnings if self.state is State.enabled else StepWarning(0)
         return names + [str(each.name) for each in bits]
 
@@ -97,6 +105,10 @@ class Controller:
                 return f"{term.name}: it is NaN or infinite, or its quaternion is not of length 1"
             if self.state is State.stopping:
                 return "it is still on its way to the safe action"
+            self._trial.reset()
+            self._trial.step(observation, age=0)
+            if not self._trial.status:
+                return self._describe_fault(self._trial)
             self.runner.reset()
             self.state, self.cause, self._is_publishing = State.enabled, "", True
         return ""

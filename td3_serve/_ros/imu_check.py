@@ -31,7 +31,7 @@ class ImuCheck:
         self._products, self._uprightness = np.zeros((2, 1 + len(_MISTAKES)))
         self._turn_squares = self._gyro_squares = 0.0
         self._count = self._orientations = 0
-        self._odd_length: float | None = None
+        self._odd_count, self._odd_length = 0, 0.0
 
     @np.errstate(all="ignore")
     def add(self, rows: Doubles) -> None:
@@ -40,6 +40,7 @@ class ImuCheck:
         self._last, seconds = rows[-1:], np.diff(rows[:, 0])
         lengths = np.linalg.norm(rows[:, 1:5], axis=1, keepdims=True)
         is_odd = np.isfinite(lengths) & ~rotations.is_unit(lengths)
+        self._odd_count += int(is_odd[1:].sum())
         self._odd_length = lengths[is_odd][0] if is_odd.any() else self._odd_length
         given = np.where(is_odd, np.nan, rows[:, 1:5] / lengths)
         gyro, is_known = (rows[1:, 6:] + rows[:-1, 6:]) / 2, np.isfinite(given.sum(1))
@@ -66,7 +67,7 @@ class ImuCheck:
     def faults(self, stands_upright: bool) -> Iterator[tuple[str, str, str]]:
         """The kind of term, the kind of finding, and its text."""
         agreement, mistakes = self._agreement(), list(_MISTAKES)
-        if self._odd_length is not None:
+        if self._odd_count > 0.1 * self._orientations:  # a filter may take a moment to start
             yield "gravity", "unit", f"its quaternion has a length of {self._odd_length:.3g}, not 1"
         if agreement is not None and agreement.max() > _AGREES:
             best = int(agreement.argmax())

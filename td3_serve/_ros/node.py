@@ -45,6 +45,9 @@ def _declared(node: Any) -> dict[str, Any]:
         if name in given:
             node.undeclare_parameter(name)
         node.declare_parameter(name, None if default == [] else default, descriptor)
+    # ROS ignores a file whose node's name does not match, and does not say so.
+    chosen = [f"{name}={values[name]}" for name in values if name in given]
+    node.get_logger().info(printable(f"Parameters: {', '.join(chosen) or 'all at their defaults'}"))
     return values
 
 
@@ -62,7 +65,9 @@ class PolicyNode:
         options["max_age"] = values["max_age"] or layout.usual_max_age
         options["action_names"] = self._commands.action_names
         options["record_steps"] = _RECORDED_STEPS * bool(values["record"])
-        self._controller = controller = Controller(policy, sensors, **options)
+        self._controller = controller = Controller(
+            policy, sensors, values["max_command"], **options
+        )
         self._commands.add_gains(controller.runner.extras)
         if values["record"]:
             stack.enter_context(Recorder(controller.runner, values["record"]))
@@ -71,6 +76,7 @@ class PolicyNode:
         self._policy = str(policy.path.name)
         self._diagnostics = node.create_publisher(DiagnosticArray, "/diagnostics", 10)
         self._reported: tuple[State | None, float] = None, -math.inf
+        self._looked_at, self._clock_stands = -1, False
         self._serve(
             SetBool,
             "enable",
@@ -93,7 +99,7 @@ class PolicyNode:
         self._node.create_service(kind, f"~/{name}", respond)
 
     def _enable(self) -> str:
-        if missing := "; ".join(self._subscriptions.missing()):
+        if missing := "; ".join(self._subscriptions.missing() + self._subscriptions.doubled()):
             return missing
         refusal = self._controller.enable(self._node.get_clock().now().nanoseconds / 1e9)
         self._commands.take_the_robots_spelling()
@@ -108,6 +114,10 @@ class PolicyNode:
 
     def _look_around(self) -> None:
         self._subscriptions.discover()
+        now, before = self._node.get_clock().now().nanoseconds, self._looked_at
+        self._looked_at, self._clock_stands = now, now == before
+        if self._clock_stands and self._controller.state in (State.latched, State.stopping):
+            self._step()
         if time.monotonic() - self._reported[1] > _REPORT:
             self._report()
 
@@ -116,6 +126,8 @@ class PolicyNode:
         state, counters = controller.state, controller.runner.counters
         problems = [controller.cause] if controller.cause else self._subscriptions.missing()
         problems = problems or [
+            *["the clock stands"] * self._clock_stands,
+            *self._subscriptions.doubled(),
             *controller.late_terms(),
             *controller.warnings(),
             *self._commands.unheard(),

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from td3_serve._errors import UsageError, did_you_mean
 from td3_serve._ros.sensors import COMMAND_TIMEOUT
 
@@ -14,6 +16,7 @@ PARAMETERS: dict[str, tuple[tuple[type, ...], Any, str]] = {
     "joints": ((list,), [], "The commands' joints, in their order"),
     "command_type": ((str,), "joint_state", "joint_state, or array for a Float64MultiArray"),
     "command_timeout": (_NUMBER, COMMAND_TIMEOUT, "Seconds until a velocity command is zero"),
+    "max_command": (_NUMBERS, None, "The largest velocity command: one number, or x, y and yaw"),
     "use_stamps": ((bool,), True, "Whether an age counts from the header's stamp, or from arrival"),
     "record": ((str,), "", "A new .td3rec file for the steps"),
     "max_age": (_NUMBER, None, "Seconds; an older message is a fault"),
@@ -48,5 +51,8 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("max_age", "command_timeout"):
         if values[name] is not None and not 0 < values[name] < float("inf"):
             raise UsageError(f"{name} must be a positive number of seconds, not {values[name]}")
+    limits = np.ravel(0 if values["max_command"] is None else values["max_command"])
+    if limits.dtype.kind not in "if" or len(limits) not in (1, 3) or not (limits >= 0).all():
+        raise UsageError("max_command is one number, or three for x, y and yaw, and none negative")
     topics = values["topics"]
     return values | {"topics": [topics] if isinstance(topics, str) else list(map(str, topics))}

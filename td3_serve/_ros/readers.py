@@ -1,6 +1,6 @@
 """How a term's numbers, or the actions, are taken from one message."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,7 @@ class JointReader:
         self._known: dict[tuple[str, ...], list[tuple[str, Places, Places]]] = {}
         # Those that messages have named.
         self.seen: dict[str, None] = {}
+        self.last_names: tuple[str, ...] = ()
 
     def _match(self, names: tuple[str, ...]) -> list[tuple[str, Places, Places]]:
         """For each field: our places, and the message's."""
@@ -80,7 +81,7 @@ class JointReader:
 
     def __call__(self, message: Any) -> tuple[Places, Doubles]:
         is_trajectory = hasattr(message, "points")
-        names = tuple(message.joint_names if is_trajectory else message.name)
+        self.last_names = names = tuple(message.joint_names if is_trajectory else message.name)
         if names not in self._known:
             self._known[names] = self._match(names)
             self.seen |= dict.fromkeys(names)
@@ -95,6 +96,11 @@ class JointReader:
                 places.append(ours)
                 values.append(np.asarray(numbers, float)[theirs])
         return np.concatenate(places), np.concatenate(values)
+
+
+def expect_by_name(name: str, readers: Collection[Reader]) -> None:
+    if len(readers) > 1 and not all(isinstance(each, JointReader) for each in readers):
+        raise UsageError(f"{name!r} is given several topics, which only named joints can share")
 
 
 def _sized(numbers: Sequence[float] | Doubles, *sizes: int) -> tuple[Places, Doubles]:
@@ -137,7 +143,7 @@ def term_reader(term: Term, field: Field, message_type: str, frames: StaticFrame
                 f'a list, or "action". Or take them by position, as in {field.topic}{path}[:]'
             )
         return JointReader(term.joints, [path[1:]] * term.size)
-    if message_type == IMU and usual:
+    if message_type == IMU and path == PATHS.get(term.kind, {}).get(IMU):
         return lambda message: _of_an_imu(message, term.kind, frames)
 
     def read(message: Any) -> tuple[Places, Doubles]:
@@ -146,7 +152,16 @@ def term_reader(term: Term, field: Field, message_type: str, frames: StaticFrame
             return _orientation(values, field.order, term)
         if term.kind == "velocity_command" and values and hasattr(twist := values[0], "linear"):
             return _sized([twist.linear.x, twist.linear.y, twist.angular.z], 3)
-        return _sized(numbers_in(values), term.size)
+        numbers = numbers_in(values)
+        if any(hasattr(each, "w") for each in values):
+            if not field.order or len(numbers) != 4:
+                raise UsageError(
+                    "add the order in which the term takes one quaternion: :wxyz or :xyzw"
+                )
+            numbers = [numbers["wxyz".index(axis)] for axis in field.order]
+        elif field.order:
+            raise UsageError(f":{field.order} is for a Quaternion message, or a gravity term")
+        return _sized(numbers, term.size)
 
     return read
 

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from td3_serve._errors import UsageError
 from td3_serve._observation import Doubles, Floats
-from td3_serve._ros.fields import Field, parse_choices
+from td3_serve._ros.commands import Commands
+from td3_serve._ros.fields import parse_choices
 from td3_serve._ros.imu_check import ImuCheck
 from td3_serve._ros.layout import ACTION, Layout
-from td3_serve._ros.readers import IMU, STATIC_FRAMES, Reader, action_reader, stamp_of
+from td3_serve._ros.readers import IMU, STATIC_FRAMES, action_reader, expect_by_name
 from td3_serve._ros.sensors import Sensors
 from td3_serve._ros.topics import TopicChoice
 
@@ -26,12 +27,16 @@ if TYPE_CHECKING:
 _MOST_LAG = 1.0
 # Seconds by which a recorder may write messages out of order.
 _DISORDER = 2.0
-# Seconds at the start of a topic that show its pace, the fixed frames, or that a joint is missing.
+# Seconds at the start of a topic that show the fixed frames, or that a joint is missing.
 _SURVEYED = 10.0
-# Periods without a command, after which the controller has stopped.
-_PATIENCE = 3.5
+# Periods without a command, after which its message is taken to be lost, and a step is sampled.
+_PATIENCE = 1.5
+# Seconds without a command, after which the controller starts anew.
+_PAUSE = 0.5
 # Of a longer silence on all topics, only so many periods are sampled.
 _LONGEST_SILENCE = 100
+# Seconds. A float has a time since 1970 to a quarter of that.
+_ROUNDING = 1e-6
 _PIECE = 1000
 
 
@@ -63,49 +68,6 @@ def topic_choice(bag: "Bag") -> TopicChoice:
     return TopicChoice(bag.types, joints_of)
 
 
-def _usual_interval(times: Doubles) -> float | None:
-    """The one in which most of the time passes."""
-    intervals = np.sort(np.diff(times))
-    intervals = intervals[: max(len(intervals) - 1, 1)]  # without one pause, however long
-    if not intervals.sum():
-        return None
-    median = intervals[np.searchsorted(intervals.cumsum(), intervals.sum() / 2)]
-    return float(intervals[abs(intervals / median - 1) < 0.5].mean())  # without the jitter
-
-
-class Commands:
-    """What the bag's controller sent, and at which pace."""
-
-    def __init__(self, bag: "Bag", source: Field, reader: Reader, size: int) -> None:
-        self.source, self._bag, self._reader = source, bag, reader
-        self._values = np.full(size, np.nan)
-        times, rows = list[float](), list[Doubles]()
-        for time, topic, data in bag.messages([source.topic]):
-            if times and time / 1e9 - times[0] > _SURVEYED:
-                break
-            times.append(time / 1e9)
-            rows.append(self.values(bag.decode(topic, data)))
-        self.has_values = bool(np.isfinite(rows).any())
-        changes = [i == 0 or (rows[i] != rows[i - 1]).any() for i in range(len(rows))]
-        # A fast loop repeats the policy's action until the next.
-        self.message_interval = _usual_interval(np.array(times))
-        self.interval = _usual_interval(np.array(times)[changes]) or self.message_interval
-        self._values[:] = np.nan
-
-    def values(self, message: Any) -> Doubles:
-        """A joint that the message lacks keeps its last command."""
-        try:
-            places, values = self._reader(message)
-        except UsageError as error:
-            raise UsageError(f"{self.source}: {error}") from None
-        self._values[places] = values
-        return self._values.copy()
-
-
-def _is_about(interval: float | None, period: float) -> bool:
-    return interval is not None and math.isclose(interval, period, rel_tol=0.1)
-
-
 class Sampler:
     """Where commands come at the policy's pace, it samples when the controller did."""
 
@@ -122,6 +84,8 @@ class Sampler:
                 self._sensors.bind(term, source, bag.types[source.topic])
         self._topics = {each.topic for term in layout.terms for each in self.sources[term.name]}
         self.commands = self._commands(choice)
+        self._least_gaps = self.commands and self.commands.least_gaps(layout.period)
+        self.is_in_step = bool(self._least_gaps)
         self._turned_frames = self._read_static_frames()
         self.imu_check = ImuCheck()
         kinds = {term.kind: term for term in layout.terms}
@@ -134,20 +98,23 @@ class Sampler:
     def _commands(self, choice: TopicChoice) -> Commands | None:
         layout, is_taken = self._layout, any(term.name == ACTION for term in self._layout.terms)
         named = [] if is_taken else self.sources.pop(ACTION, [])
-        for source in (named or choice.for_actions(layout))[-1:]:
-            reader = action_reader(layout, source, self._bag.types[source.topic])
-            commands = Commands(self._bag, source, reader, len(layout.action_kinds))
-            if commands.has_values:
-                self.sources.setdefault(ACTION, [source])
-                return commands
-            if named:
-                raise UsageError(f"{source} has no value for any of the actions")
+        sources, types = named or choice.for_actions(layout), self._bag.types
+        readers = {each: action_reader(layout, each, types[each.topic]) for each in sources}
+        expect_by_name(ACTION, readers.values())
+        commands = Commands(self._bag, readers, len(layout.action_kinds)) if sources else None
+        if commands and commands.has_values:
+            self.sources.setdefault(ACTION, sources)
+            return commands
+        if named:
+            raise UsageError(f"{' with '.join(map(str, named))} never has all of the actions")
         return None
 
     def _read_static_frames(self) -> list[str]:
         """Gives the IMUs' frames that are turned against the base."""
         bag, frames, start = self._bag, dict[str, str](), None
-        imus = {topic for topic in self._topics if bag.types[topic] == IMU}
+        turned = [t for t in self._layout.terms if t.kind in ("gravity", "angular_velocity")]
+        topics = {each.topic for term in turned for each in self.sources[term.name]}
+        imus = {topic for topic in topics if bag.types[topic] == IMU}
         static = {t for t, kind in bag.types.items() if kind == STATIC_FRAMES and "static" in t}
         for time, topic, data in bag.messages(imus | static) if imus and static else ():
             if topic in static:
@@ -158,13 +125,11 @@ class Sampler:
                 break
         return [each for each in frames.values() if self._sensors.frames.mount(each) is not None]
 
-    def _events(self) -> Iterator[tuple[float, bool, int, str, Any]]:
+    def _events(self) -> Iterator[tuple[float, bool, int, str, bytes]]:
         """By time, with a command after the sensors' messages of the same time."""
-        commands, waiting = self.commands, list[tuple[float, bool, int, str, Any]]()
-        sent = commands and commands.source.topic
-        for number, (nanoseconds, topic, data) in enumerate(
-            self._bag.messages(self._topics | ({sent} if sent else set()))
-        ):
+        commands, waiting = self.commands, list[tuple[float, bool, int, str, bytes]]()
+        topics = self._topics | (commands.topics if commands else set())
+        for number, (nanoseconds, topic, data) in enumerate(self._bag.messages(topics)):
             time = nanoseconds / 1e9
             if time < self._end - _DISORDER:
                 raise UsageError(
@@ -174,10 +139,8 @@ class Sampler:
             self._end = max(time, self._end)
             if topic in self._topics:
                 heapq.heappush(waiting, (time, False, number, topic, data))
-            if commands and topic == sent:
-                stamp = stamp_of(message := self._bag.decode(topic, data)) or time
-                made = stamp if 0 <= time - stamp < self._layout.period else time
-                heapq.heappush(waiting, (made, True, number, topic, commands.values(message)))
+            if commands and topic in commands.topics:
+                heapq.heappush(waiting, (time, True, number, topic, data))
             while waiting[0][0] < time - _DISORDER:
                 yield heapq.heappop(waiting)
         yield from sorted(waiting)
@@ -188,13 +151,18 @@ class Sampler:
             topics = [each.topic for each in self.sources[term.name]]
             began = max((self._first_times.get(each, math.inf) for each in topics), default=0)
             is_given_up = math.isinf(age) and (now - began > _SURVEYED or math.isinf(now))
-            if is_given_up or (term.kind == "velocity_command" and self._sensors.problem(term)):
+            is_command = term.kind == "velocity_command"
+            if (
+                is_given_up
+                or self._sensors.is_contested(term)
+                or (is_command and self._sensors.problem(term))
+            ):
                 problem = self._sensors.problem(term) or f"{topics[0]} has no message in time"
                 raise UsageError(f"for {term.name!r}, {problem}")
 
-    def _sample(self, time: float, starts: bool) -> Sample | None:
+    def _sample(self, time: float, starts: bool, until: float = math.inf) -> Sample | None:
         """None until each sensor has been heard."""
-        observation, ages = self._sensors.sample(time)
+        observation, ages = self._sensors.sample(time, until)
         self._expect_readable(ages, time)
         if np.isinf(ages).any():
             return None
@@ -203,42 +171,34 @@ class Sampler:
             self._imu_rows.append(np.append(self._sensors.timed(self._gravity), gyro))
         return Sample(time, observation, ages, starts)
 
-    def _least_gaps(self) -> tuple[float, float]:
-        """From one sample to a command that marks the next: a changed one, and a repeated one."""
-        commands, period = self.commands, self._layout.period
-        if commands and _is_about(commands.message_interval, period):
-            return 0, 0
-        is_held = commands and _is_about(commands.interval, period)
-        return (0.5 * period, 1.25 * period) if is_held else (math.inf, math.inf)
-
-    @property
-    def is_in_step(self) -> bool:
-        """Whether the commands come at the policy's pace."""
-        return math.isfinite(self._least_gaps()[0])
-
     def _samples(self) -> Iterator[Sample | None]:
         """One is given when the next is taken, since it has its commands only then."""
-        period, (if_changed, if_repeated) = self._layout.period, self._least_gaps()
+        period, (if_changed, if_repeated) = self._layout.period, self._least_gaps or (math.inf,) * 2
         current: Sample | None = None
         due, led_at, starts, before = math.nan, -math.inf, True, np.empty(0)
-        for time, is_command, _, topic, content in self._events():
+        for time, is_command, _, topic, data in self._events():
             due = time if math.isnan(due) else due
             for _ in range(_LONGEST_SILENCE):
-                if time < due + 1e-6:  # a float has a time since 1970 to a quarter of that
+                if time < due + _ROUNDING:
                     break
                 yield current
                 current = self._sample(due, starts)
-                due, led_at, starts = due + period, -math.inf, starts and not current
+                due, starts = due + period, starts and not current
             else:
                 due, starts = time, True
             if not is_command:
                 self._first_times.setdefault(topic, time)
-                self._sensors.receive(topic, time, content)
+                self._sensors.receive(topic, time, data)
+                continue
+            if not self.commands or (content := self.commands.read(topic, data)) is None:
                 continue
             least = if_repeated if np.array_equal(content, before) else if_changed
             if math.isfinite(least) and time - led_at >= least:
                 yield current
-                current = self._sample(time, starts or math.isinf(led_at))
+                # The controller cannot have seen what was measured after it made the command.
+                stamp = self.commands.stamp or math.inf
+                until = stamp + _ROUNDING if 0 <= time - stamp < period else math.inf
+                current = self._sample(time, starts or time - led_at > _PAUSE + 2 * period, until)
                 due, led_at, starts = time + _PATIENCE * period, time, starts and not current
             if current:
                 current.sent.append(content)
@@ -265,6 +225,8 @@ class Sampler:
         """What was assumed. Whole once the bag has been read."""
         for name in (name for name, sources in self.sources.items() if not sources):
             yield f"The bag has no velocity command, so {name} is zero"
+        if self._sensors.late_command:
+            yield self._sensors.late_command.capitalize()
         for frame in self._turned_frames:
             yield f"The IMU's readings are turned from {frame} to the base, by the static frames"
         for topic in (topic for topic, is_used in self._sensors.uses_stamps.items() if not is_used):

@@ -13,11 +13,20 @@ from td3_serve._observation import Doubles, Floats
 from td3_serve._ros import rotations
 from td3_serve._ros.fields import Field
 from td3_serve._ros.layout import Layout, Term
-from td3_serve._ros.readers import JointReader, Reader, find_joint, stamp_of, term_reader
+from td3_serve._ros.readers import (
+    JointReader,
+    Reader,
+    expect_by_name,
+    find_joint,
+    stamp_of,
+    term_reader,
+)
 
 # Seconds after which a velocity command becomes zero, as in ros2_controllers' drives.
 COMMAND_TIMEOUT = 0.5
 _MOST_WAITING = 1000
+# Seconds. Joints that change hands three times in so long have two publishers.
+_CONTEST = 3.0
 
 
 @dataclass
@@ -31,6 +40,14 @@ class _Latest:
     is_quaternion: bool = False
     # Why the newest message could not be read.
     problem: str = ""
+    # For each joint, which list of names had it last; and the latest times at which that changed.
+    owners: dict[int, object] = field(default_factory=dict)
+    takeovers: deque[float] = field(default_factory=lambda: deque([-math.inf] * 3, 3))
+
+    def note_owner(self, owner: object, places: list[int], time: float) -> None:
+        if any(self.owners.get(place, owner) != owner for place in places):
+            self.takeovers.append(time)
+        self.owners |= dict.fromkeys(places, owner)
 
 
 class Sensors:
@@ -58,10 +75,14 @@ class Sensors:
         self._waiting: dict[str, deque[tuple[float, Any]]] = {}
         # By topic: whether its stamps count.
         self.uses_stamps: dict[str, bool] = {}
+        # A text, once a velocity command has been too old when it came.
+        self.late_command = ""
+        self._now = -math.inf
 
     def bind(self, term: Term, source: Field, message_type: str) -> None:
         latest = self._latest[term.name]
         latest.readers[source] = reader = term_reader(term, source, message_type, self.frames)
+        expect_by_name(term.name, latest.readers.values())
         self._by_topic.setdefault(source.topic, []).append((latest, source, reader))
         self._waiting.setdefault(source.topic, deque(maxlen=_MOST_WAITING))
 
@@ -76,19 +97,28 @@ class Sensors:
         lag = abs(arrival - stamp)
         return arrival - lag * self.uses_stamps.setdefault(topic, lag <= self._most_lag)
 
-    def _read(self, topic: str) -> None:
-        users = self._by_topic[topic]
+    def _read(self, topic: str, until: float) -> None:
+        users, too_new = self._by_topic[topic], []
         lacking = [np.ones(len(latest.values), bool) for latest, _, _ in users]
         for arrival, raw in reversed(self._waiting[topic]):
             message = self._decode(topic, raw)
             time = self._measured_at(topic, arrival, message)
+            if time > until:
+                too_new.append((arrival, raw))
+                continue
             for (latest, source, reader), is_lacking in zip(users, lacking, strict=True):
                 try:
                     places, values = reader(message)
                 except UsageError as error:
                     latest.problem, is_lacking[:] = f"{source}: {error}", False
                     continue
+                if latest.term.kind == "velocity_command" and arrival - time > self._timeout:
+                    self.late_command = (
+                        f"velocity commands on {topic} are {arrival - time:.2g} s old by their "
+                        "stamps when they come, and so count as zero"
+                    )
                 if isinstance(reader, JointReader):
+                    latest.note_owner((source, hash(reader.last_names)), places.tolist(), arrival)
                     places, values = places[is_lacking[places]], values[is_lacking[places]]
                     latest.times[places], is_lacking[places] = time, False
                 elif is_lacking[0]:
@@ -99,23 +129,40 @@ class Sensors:
                 latest.values[places], latest.problem = values, ""
             if not any(each.any() for each in lacking):
                 break
-        self._waiting[topic].clear()
+        self._waiting[topic] = deque(reversed(too_new), _MOST_WAITING)
 
-    def sample(self, now: float) -> tuple[Floats, Doubles]:
-        """The observation, and each term's age: infinite if a part of it has never come."""
+    def _forget(self, now: float) -> None:
+        """A simulator's clock has jumped back, and what was old would become new again."""
+        for latest in self._latest.values():
+            latest.times[:] = -np.inf
+            latest.takeovers.extend([-math.inf] * 3)
+        for topic, waiting in self._waiting.items():
+            self._waiting[topic] = deque((e for e in waiting if e[0] <= now), _MOST_WAITING)
+
+    def is_contested(self, term: Term) -> bool:
+        return self._now - self._latest[term.name].takeovers[0] < _CONTEST
+
+    def sample(self, now: float, until: float = math.inf) -> tuple[Floats, Doubles]:
+        """The observation, and each term's age: infinite if a part of it has never come.
+
+        What was measured after `until` is kept for the next sample.
+        """
+        if now < self._now:
+            self._forget(now)
+        self._now = now
         for topic in (topic for topic, waiting in self._waiting.items() if waiting):
-            self._read(topic)
+            self._read(topic, until)
         observation, ages = np.empty(self._layout.size), np.empty(len(self._latest))
         for i, latest in enumerate(self._latest.values()):
             term, values = latest.term, latest.values
-            ages[i] = abs(now - latest.times.min())  # a simulator's clock may jump back
+            ages[i] = now - latest.times.min()
             if term.kind == "velocity_command":
                 values, ages[i] = (values if ages[i] <= self._timeout else np.zeros(3)), 0
             elif term.quaternion:
                 values = values[["wxyz".index(axis) for axis in term.quaternion]]
             elif term.kind == "gravity":
                 values = rotations.gravity(values) if latest.is_quaternion else values[:3]
-            observation[term.place] = values
+            observation[term.place] = np.nan if self.is_contested(term) else values
         with np.errstate(over="ignore"):
             return observation.astype(np.float32), ages
 
@@ -133,10 +180,12 @@ class Sensors:
     def problem(self, term: Term) -> str:
         """Why messages that have come do not give the term, or nothing."""
         latest, seen = self._latest[term.name], self.joints_seen()
+        sources = " and ".join(map(str, latest.readers))
+        if self.is_contested(term):
+            return f"{sources} has the same joints from two publishers, in turn"
         is_by_name = any(isinstance(each, JointReader) for each in latest.readers.values())
         if latest.problem or not (is_by_name and seen and term.joints):
             return latest.problem
-        sources = " and ".join(map(str, latest.readers))
         absent = [n for n, time in zip(term.joints, latest.times, strict=True) if time == -np.inf]
         if unknown := [name for name in absent if find_joint(name, seen) is None]:
             spare = [name for name in seen if find_joint(name, term.joints) is None]

@@ -10,6 +10,7 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
 from td3_serve._errors import UsageError, listing
 from td3_serve._ros.fields import Field, parse_choices
 from td3_serve._ros.layout import ACTION, Layout, Term
+from td3_serve._ros.readers import JOINT_STATE
 from td3_serve._ros.sensors import Sensors
 from td3_serve._ros.topics import COMMAND_TOPIC, USUAL_TOPICS, without_a_kind
 
@@ -33,6 +34,8 @@ class Subscriptions:
                 self._given[topic := node.resolve_topic_name(field.topic)] = field.topic
                 source = Field(topic, field.path, field.order)
                 self.waiting.setdefault(topic, []).append((term, source))
+        # For each sensor's topic, the lists of joints that its messages have had.
+        self._joint_lists: dict[str, set[tuple[str, ...]]] = {}
         self.problems: dict[str, str] = {}
         self.waiting[self._frames_topic] = []
         self._given[self._frames_topic] = "/tf_static"
@@ -53,7 +56,12 @@ class Subscriptions:
         for term, source in self.waiting[topic]:
             self._sensors.bind(term, source, name)
 
+        lists = set[tuple[str, ...]]()
+        if any(term.kind != "velocity_command" for term, _ in self.waiting[topic]):
+            self._joint_lists[topic] = lists
+
         def receive(message: Any) -> None:
+            lists.add(tuple(message.name) if name == JOINT_STATE else ())
             self._sensors.receive(topic, node.get_clock().now().nanoseconds / 1e9, message)
 
         # Best effort takes messages from either kind of publisher.
@@ -68,6 +76,14 @@ class Subscriptions:
                 self.problems.pop(topic, None)
             except UsageError as error:
                 self.problems[topic] = f"{topic}: {error}"
+
+    def doubled(self) -> list[str]:
+        """Several publishers may share a sensor's topic only if each has joints of its own."""
+        return [
+            f"{topic} has {count} publishers of the same readings"
+            for topic, lists in self._joint_lists.items()
+            if (count := self._node.count_publishers(topic)) > len(lists) > 0
+        ]
 
     def missing(self) -> list[str]:
         """The sensors' topics that have not been found. Nobody need send a velocity command."""

@@ -36,6 +36,10 @@ def without_a_kind(term: Term) -> UsageError:
     )
 
 
+def _are_apart(shares: Mapping[str, set[str]]) -> bool:
+    return not any(one & other for one, other in combinations(shares.values(), 2))
+
+
 class TopicChoice:
     """Among a bag's topics. `joints_of` gives the names that a topic's first messages have."""
 
@@ -91,7 +95,7 @@ class TopicChoice:
         topics = self._candidates_for(term)
         if len(topics) > 1 and term.joints and JOINT_STATE in PATHS[term.kind]:
             shares = self._with_joints(topics, term.joints)
-            if shares and not any(a & b for a, b in combinations(shares.values(), 2)):
+            if shares and _are_apart(shares):
                 return list(map(Field, shares))
             topics = list(shares) or topics
         if not topics and term.kind != "velocity_command":
@@ -106,5 +110,7 @@ class TopicChoice:
         """Only where joints are named: an array's order is not known."""
         joints = layout.action_names or ()
         shares = self._with_joints(self.candidates([JOINT_STATE, TRAJECTORY], True), joints)
+        if _are_apart(shares) and sum(map(len, shares.values())) == len(joints):
+            return list(map(Field, shares))
         whole = [topic for topic, each in shares.items() if len(each) == len(joints)]
         return self.one_of(whole, ACTION, COMMAND_TOPIC)

@@ -40,8 +40,6 @@ FORMAT_VERSION = 1
 _MARKS_OF_A_WHOLE_CONFIG = {"preset", "worker_steps", "ou_dt", "optimistic_reset", "critic_init"}
 # Unless they are given, these follow from other settings when a run starts.
 _DERIVED = ("actor_starts", "lr_decay_updates", "learning_starts", "warmup_steps")
-# And these follow from `init` and `offline`.
-_OF_THE_START = ("critic_layer_norm", "updates_per_step", "bc_weight")
 # What other libraries call a setting, where spelling alone would not lead to ours.
 _KNOWN_AS = {
     "lr": "'actor_lr' and 'critic_lr'",
@@ -115,11 +113,24 @@ def _as_it_was_meant(settings: Settings) -> Settings:
     return version1.LATER | settings if _is_of_the_first_release(settings) else settings
 
 
+def _for_a_start(config: Config) -> Settings:
+    """What follows from `init` or `offline`, unless it is given."""
+    return {
+        # It keeps the values of actions that the data lacks from running away.
+        "critic_layer_norm": not config.batch_norm,
+        "bc_weight": cloning_weight(config),
+        # Steps are dear then, so each is used more often, and an old one no less than a new one.
+        "updates_per_step": max(config.updates_per_step, 1 / 8),
+        "recency": 0.0,
+    }
+
+
 def _for_another_run(settings: Settings, changes: Settings) -> Settings:
     """A run's whole config loses what it had derived, which then follows the new run's steps."""
     if not is_whole(settings) or _is_of_the_first_release(settings):
         return _as_it_was_meant(settings)
-    for name in _DERIVED + _OF_THE_START * bool(changes.keys() & {"init", "offline"}):
+    is_other_start = changes.keys() & {"init", "offline"}
+    for name in (*_DERIVED, *(_for_a_start(Config()) if is_other_start else ())):
         rest = {key: value for key, value in settings.items() if key != name}
         with suppress(UsageError):  # other settings may yet put it right
             settings = rest if getattr(resolve(rest), name) == settings.get(name) else settings
@@ -212,11 +223,10 @@ def resolve(settings: Mapping[str, Any], stored_preset: Settings | None = None) 
         given = [n for n in given if getattr(config, n) not in (usual[n], base.get(n))]
     _expect_effect(config, given)
     if config.init or config.offline:
-        # Layer norm keeps the values of actions that the data lacks from running away. And who
-        # starts from a policy wants to save steps.
-        implied = not config.batch_norm, max(config.updates_per_step, 1 / 8), cloning_weight(config)
-        pairs = zip(_OF_THE_START, implied, strict=True)
-        unset = {n: value for n, value in pairs if n not in settings or getattr(config, n) is None}
+        implied = _for_a_start(config).items()
+        unset = {
+            n: value for n, value in implied if n not in settings or getattr(config, n) is None
+        }
         config = config.model_copy(update=unset)
     # Settled now, so that resuming with more steps does not start the warm-up again.
     settled = {"warmup_steps": warmup(config)}

@@ -11,10 +11,11 @@ from gymnasium import spaces
 from td3_serve._errors import UsageError, listing
 from td3_serve._kinds import implied_kind
 from td3_serve._ros.bags import open_bag
+from td3_serve._ros.commands import Commands
 from td3_serve._ros.fields import Field, split_choice
 from td3_serve._ros.layout import ACTION, Layout, terms_of
 from td3_serve._ros.readers import ACTION_FIELDS, IMU, JOINT_STATE, TRAJECTORY, JointReader
-from td3_serve._ros.sampling import Commands, Sample, Sampler, topic_choice
+from td3_serve._ros.sampling import Sample, Sampler, topic_choice
 from td3_serve._ros.topics import COMMAND_TOPIC, TopicChoice
 from td3_train._data.recordings import Reward, expect_the_envs_units, with_rewards
 from td3_train._envs.interface import EnvFacts, Interface
@@ -35,9 +36,8 @@ def _commands(
         joints = choice.joints_of(source.topic) if is_named else []
         for kind, field in ACTION_FIELDS.items() if joints else ():
             if source.path in ("", f".{field}"):
-                commands = Commands(
-                    bag, source, JointReader(joints, [field] * len(joints)), len(joints)
-                )
+                reader = JointReader(joints, [field] * len(joints))
+                commands = Commands(bag, {source: reader}, len(joints))
                 if commands.has_values and commands.interval:
                     return joints, kind, float(f"{commands.interval:.2g}")
     raise UsageError(
@@ -76,7 +76,7 @@ def _columns(piece: list[Sample], layout: Layout) -> Iterator[Any]:
     yield np.array([each.sent[0] if each.sent else none for each in piece])
     yield np.array([each.time for each in piece])
     yield np.array([each.starts for each in piece])
-    yield np.array([each.ages.max() <= layout.usual_max_age for each in piece])
+    yield np.array([each.ages > layout.usual_max_age for each in piece])
 
 
 def transitions(
@@ -94,12 +94,16 @@ def transitions(
         raise UsageError(f"{term}: {detail}")
     for note in [*sampler.notes(), *[f"{listing(cut)} is cut off or damaged"] * bool(cut)]:
         warnings.warn(f"{path}: {note}", stacklevel=2)
-    obs, action, first, times, starts, is_good = map(np.concatenate, zip(*pieces, strict=True))
-    is_good &= np.isfinite(obs).all(1)
+    obs, action, first, times, starts, is_stale = map(np.concatenate, zip(*pieces, strict=True))
+    is_good = np.isfinite(obs).all(1) & ~is_stale.any(1)
     is_whole = is_good[:-1] & is_good[1:] & ~starts[1:] & np.isfinite(action[:-1]).all(1)
-    is_whole &= abs(np.diff(times) / layout.period - 1) < 0.5
+    is_whole &= abs(np.diff(times) / layout.period - 1) < 0.4
     if not is_whole.any():
-        raise UsageError(f"none of its {len(obs):,} steps has a command and fresh readings")
+        late = [
+            t.name for t, share in zip(layout.terms, is_stale.mean(0), strict=True) if share > 0.3
+        ]
+        cause = f": {listing(late)} is often over {layout.usual_max_age:g} s old" * bool(late)
+        raise UsageError(f"none of its {len(obs):,} steps has a command and fresh readings{cause}")
     arrays = {
         "obs": obs[:-1],
         "action": action[:-1],

@@ -198,7 +198,17 @@ def walk(peer, _):
     seen["without sensors"] = peer.call("enable", True)
     peer.command = Twist(linear=vector([0.6, 0, 0]))
     peer.wait_for(lambda: peer.node.count_subscribers("/cmd_vel"), peer.sense)
-    seen["commands while disabled"] = len(peer.idle(10))
+    peer.idle(10)
+    for cause, place, wrong in (("upside down", slice(3, 7), [0, 1, 0, 0]), ("a turn off", 8, 9)):
+        right, peer.robot.data.qpos[place] = peer.robot.data.qpos[place].copy(), wrong
+        peer.idle(5)
+        seen[cause] = peer.call("enable", True)
+        peer.robot.data.qpos[place] = right
+    second = peer.node.create_publisher(JointState, "/joint_states", 1)
+    peer.idle(5)
+    seen["two publishers"] = peer.call("enable", True)
+    peer.node.destroy_publisher(second)
+    seen["commands while disabled"] = len(peer.commands)
     peer.enable()
     peer.run(10)
     seen["walk"] = {"x": peer.robot.position[0], "tilt": peer.robot.tilt} | peer.status("enabled")
@@ -222,6 +232,7 @@ def stops(peer, is_over):
     peer.run(2)
     seen["walk"] = {"x": peer.robot.position[0], "stiffness": peer.stiffness[-1]}
     peer.call("trip")
+    peer.wait_for(lambda: peer.stiffness[-1] == 0)  # although the clock stands
     seen["trip"] = {"action": peer.run(0.6)[-1], "stiffness": peer.stiffness[-1]}
     peer.robot = Robot("gym", peer.contract)  # somebody has stood it up
     seen["reset"] = peer.call("reset")

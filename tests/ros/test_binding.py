@@ -103,6 +103,10 @@ def test_an_imus_readings_are_turned_into_the_base_by_the_static_frames(mirror, 
     expected = [1, 2, 3, *TURN.inv().apply([0, 0, -1])]
     np.testing.assert_allclose(report["actions"][0], expected, atol=1e-6)
     assert "turned from chip to the base" in report["notes"][0]
+    named = replay(
+        "mirror.onnx", next(Path().glob("bag*")), "--topic", "gyro=/imu.angular_velocity"
+    )
+    np.testing.assert_array_equal(named["actions"], report["actions"])
 
 
 def test_an_orientation_that_nobody_filled_in_gives_no_gravity(mirror, replay, refusal):
@@ -121,6 +125,35 @@ def test_joints_from_several_publishers_each_have_their_own_age(mirror, replay, 
     report = replay(mirror("joint_pos"), write_bag(Path("bag"), sorted(events, key=lambda e: e[0])))
     assert report["actions"][:6].tolist() == [[1, 2]] * 6
     assert (report["found"], report["findings"][0]["row"]) == ([("joint_pos", "stale")], 7)
+
+
+def test_two_sources_of_the_same_readings_are_refused(mirror, refusal):
+    def in_turn(time):
+        return (
+            legs(time)
+            if round(time * 1000) % 30 != 15
+            else joint_state(time, ["hip", "knee"], [0, 0])
+        )
+
+    path = bag({"/joint_states": in_turn, "/a": imu, "/b": imu})
+    assert "from two publishers" in refusal(mirror("joint_pos"), path)
+    both = "--topic", "gyro=/a", "--topic", "gyro=/b"
+    assert "only named joints can share" in refusal(mirror("gyro"), path, *both)
+
+
+def test_a_quaternion_for_a_term_without_a_kind_needs_its_order(mirror, replay, refusal):
+    policy, path = mirror({"name": "tool", "size": 4}), bag({"/imu": lambda t: imu(t, wxyz(TURN))})
+    assert ":wxyz or :xyzw" in refusal(policy, path, "--topic", "tool=/imu.orientation")
+    actions = replay(policy, path, "--topic", "tool=/imu.orientation:xyzw")["actions"]
+    np.testing.assert_allclose(actions[0], TURN.as_quat(), atol=1e-6)
+
+
+def test_a_velocity_command_that_comes_too_late_is_pointed_out(mirror, replay):
+    def late(time):
+        return message("geometry_msgs/TwistStamped", header(time - 0.7), twist([1, 0, 0]))
+
+    report = replay(mirror("cmd_vel"), bag({"/cmd_vel": late}))
+    assert (report["actions"].any(), "0.7 s old" in report["notes"][0]) == (False, True)
 
 
 def test_an_age_counts_from_the_stamp_unless_that_is_of_another_clock(mirror, replay):
@@ -236,7 +269,7 @@ def written(schema, encoding, data):
     return "own.mcap", "--topic", "gyro=/own.rates"
 
 
-def test_messages_may_be_json_or_defined_in_idl(mirror, replay, refusal):
+def test_messages_may_be_json_defined_in_idl_or_padded(mirror, replay, refusal):
     policy, rates = mirror("gyro"), json.dumps({"rates": {"x": 1, "y": 2, "z": 3}}).encode()
     as_json = written(("State", "jsonschema", b"{}"), "json", rates)
     assert replay(policy, *as_json)["actions"][0].tolist() == [1, 2, 3]
@@ -244,6 +277,8 @@ def test_messages_may_be_json_or_defined_in_idl(mirror, replay, refusal):
     data = b"\0\1\0\0" + np.float32([4, 5, 6]).tobytes()
     as_idl = written(("a/msg/S", "ros2idl", text.encode()), "cdr", data)
     assert replay(policy, *as_idl)["actions"][0].tolist() == [4, 5, 6]
+    padded = written(("a/msg/S", "ros2msg", b"float32[3] rates"), "cdr", data + b"as rclpy")
+    assert replay(policy, *padded)["actions"][0].tolist() == [4, 5, 6]
     assert "are in 'protobuf'" in refusal(
         policy, *written(("S", "protobuf", b""), "protobuf", b"x")
     )
@@ -277,3 +312,16 @@ def test_a_damaged_bag_gives_a_report_or_a_message(mirror, command, form):
         damaged[random.choice(np.flatnonzero(damaged), 3)] = random.integers(256, size=3)
         file.write_bytes(damaged.tobytes())
         assert command("replay", policy, file)[0] in (0, 2)
+
+
+def test_a_row_that_a_cut_runs_through_is_never_used(mirror, replay):
+    policy, times = mirror("gyro"), np.arange(0, 2, 0.02)
+    file = next(
+        bag({"/imu": lambda t: imu(t, gyro=[1, 2, 3])}, times, form="sqlite3").glob("*.db3")
+    )
+    whole = file.read_bytes()
+    for cut in range(100, 5000, 130):
+        file.write_bytes(whole[:-cut])
+        report = replay(policy, file, "--max-age", 9)
+        assert ("bag", "left_out") in report["found"]
+        assert (report["actions"] == [1, 2, 3]).all()

@@ -47,11 +47,14 @@ def test_it_walks_the_go1_and_latches_when_the_imu_stops(scene, tmp_path):
     seen, safe = scene("walk", policy.path, "max_age:=0.05"), policy.contract.safe_action
     assert seen["without sensors"][0] is False
     assert "nothing publishes /base/imu" in seen["without sensors"][1]
+    causes = {"upside down": "tilted", "a turn off": "FR_thigh", "two publishers": "2 publishers"}
+    for case, cause in causes.items():
+        assert (seen[case][0], cause in seen[case][1]) == (False, True), seen[case]
     assert seen["commands while disabled"] == 0
     walk, stand, latch = seen["walk"], seen["stand"], seen["latch"]
     assert (4.5 < walk["x"] < 7, walk["tilt"] < 0.2, walk["faults"]) == (True, True, "0")
     # The velocity command has stopped, which is no fault.
-    assert (stand["speed"] < 0.1, stand["level"], stand["faults"]) == (True, 0, "0")
+    assert (stand["speed"] < 0.1, stand["level"], stand["faults"]) == (True, 0, "0"), stand
 
     # A held action repeats. The first that then changes is the latch's, on its way to the safe one.
     actions = np.array(seen["actions after the IMU"])

@@ -92,6 +92,35 @@ def test_commands_that_a_fast_loop_repeats_are_compared_once_a_period(g1, replay
     assert (report["found"], report["rows"], report["largest_difference"] < 1e-4) == ([], 200, True)
 
 
+def test_a_command_may_come_in_parts_or_be_lost_or_late(g1, replay, tmp_path):
+    def parts(time, topic, each):
+        if "commands" not in topic:
+            return [(time + 3e-4, topic, each)]
+        halves = [slice(6), slice(6, 12)] if round(time * 50) != 120 else []
+        return [
+            (
+                time + 5e-3 + i * 1e-4,
+                f"/leg{i}/commands",
+                joint_state(time, each.name[at], each.position[at]),
+            )
+            for i, at in enumerate(halves)
+        ]
+
+    events = [part for each in g1[1] for part in parts(*each)]
+    report = replay(g1[0].path, write_bag(tmp_path / "walk", events), "--tolerance", 0.05)
+    assert (report["found"], len(report["topics"]["action"])) == ([], 2)
+    assert report["rows"] == 1 + 200  # the first is from before the first command
+
+
+def test_it_says_so_if_no_command_was_compared(g1, replay, tmp_path):
+    events = [each for each in g1[1] if "commands" not in each[1] or each[0] < 0.9]
+    report = replay(g1[0].path, write_bag(tmp_path / "walk", events))
+    assert (report["found"], report["largest_difference"]) == (
+        [("/joint_commands", "left_out")],
+        None,
+    )
+
+
 def test_commands_at_another_pace_are_not_called_wrong(g1, replay, tmp_path):
     events = [(time * 1.5, topic, each) for time, topic, each in g1[1] if topic != "/cmd_vel"]
     events = [(time, topic, replace(each, header=header(time))) for time, topic, each in events]

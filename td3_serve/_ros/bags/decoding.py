@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+from rosbags.serde import SerdeError
 from rosbags.typesys import (
     Stores,
     TypesysError,
@@ -20,6 +22,7 @@ from td3_serve._errors import UsageError
 from td3_serve._ros.bags.storage import Topic
 from td3_serve._ros.readers import PATHS, STATIC_FRAMES, TRAJECTORY
 
+_MOST_SPARE = 16
 _INTERPRETED = {STATIC_FRAMES, TRAJECTORY}.union(*PATHS.values())
 
 
@@ -57,6 +60,14 @@ def _types_of(topic: Topic, name: str) -> Typestore:
     return store
 
 
+def _from_cdr(store: Typestore, name: str, data: bytes) -> Any:
+    """rclpy leaves spare bytes after a message with empty arrays, which rosbags refuses."""
+    for spare in range(0, _MOST_SPARE + 1, 4):
+        with suppress(SerdeError):
+            return store.deserialize_cdr(data[: len(data) - spare], name)
+    return store.deserialize_cdr(data, name)  # for its error
+
+
 def decoder(topic: Topic) -> Callable[[bytes], Any]:
     if topic.encoding == "json":
         return partial(json.loads, object_hook=lambda fields: SimpleNamespace(**fields))
@@ -66,5 +77,6 @@ def decoder(topic: Topic) -> Callable[[bytes], Any]:
     if not re.fullmatch(r"[A-Za-z]\w*(/[A-Za-z]\w*){2}", name := type_name(topic.type), re.ASCII):
         raise UsageError(f"{name[:200]!r} is not the name of a message type")
     store = _types_of(topic, name)
-    decode = store.deserialize_cdr if topic.encoding == "cdr" else store.deserialize_ros1
-    return partial(decode, typename=name)
+    if topic.encoding == "ros1":
+        return partial(store.deserialize_ros1, typename=name)
+    return partial(_from_cdr, store, name)

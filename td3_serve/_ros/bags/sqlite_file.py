@@ -1,6 +1,7 @@
 """rosbag2's SQLite file. `rosbags` refuses one that is cut off, so it is queried here."""
 
 import sqlite3
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -20,11 +21,15 @@ class SqliteFile:
             raise UsageError(
                 "it is an SQLite database without a bag's tables, or with damaged ones"
             )
+        # SQLite fills a page that is cut with zeros, and may then give a row with some of those.
+        (page,) = next(self._rows("PRAGMA page_size"))
+        self._doubtful_bytes = page if path.stat().st_size % page else 0
+        self.is_cut |= bool(self._doubtful_bytes)
         self._has_definitions = "message_definitions" in tables
         rows = self._rows("SELECT id, name, type, serialization_format FROM topics")
         self._topics = {number: rest for number, *rest in rows}
         # This reaches each page, so from here on it is known whether the file is whole.
-        self._used = {n for (n,) in self._rows("SELECT DISTINCT topic_id FROM messages")}
+        self._used = {n for (n,) in self._rows("SELECT topic_id FROM messages")}
 
     def _rows(self, query: str) -> Iterator[Any]:
         try:
@@ -54,4 +59,13 @@ class SqliteFile:
             f"WHERE topic_id IN ({', '.join(map(str, names))}) "
             f"ORDER BY {'id' if self.is_cut else 'timestamp'}"
         )
-        return ((time, names[number], data) for time, number, data in self._rows(query))
+        held, later = deque[Message](), 0  # and the bytes that follow the first of them
+        for time, number, data in self._rows(query):
+            if not (isinstance(time, int) and isinstance(data, bytes)):
+                self.is_cut = True
+                return
+            later += len(data) * bool(held)
+            held.append((time, names[number], data))
+            while held and later >= self._doubtful_bytes:
+                yield held.popleft()
+                later -= len(held[0][2]) if held else 0
