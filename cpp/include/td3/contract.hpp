@@ -14,12 +14,14 @@ namespace td3 {
 /// The newest policy format that this build reads.
 inline constexpr int format_version = 2;
 
+/// A policy file's metadata, by key.
 using Metadata = std::map<std::string, std::string>;
 
 /// Numbers that a controller needs, by their names, with one for each action.
 using Extras = std::map<std::string, std::vector<float>>;
 
-/// In SI units and the base's frame. Gravity has the length 1, and is (0, 0, -1) when upright.
+/// What a term measures, in SI units and the base's frame. Gravity has the length 1, and is (0, 0,
+/// -1) when upright.
 enum class TermKind : std::uint8_t {
   unknown,
   joint_position,
@@ -33,7 +35,8 @@ enum class TermKind : std::uint8_t {
 /// The order of a gravity term that is given as the base's orientation in the world.
 enum class Quaternion : std::uint8_t { none, wxyz, xyzw };
 
-/// A `delta` is a change to apply once. A `gripper` keeps its last value on any fault.
+/// What an action commands. A `delta` is a change to apply once. A `gripper` keeps its last value
+/// on any fault.
 enum class ActionKind : std::uint8_t {
   unknown,
   joint_position,
@@ -43,8 +46,9 @@ enum class ActionKind : std::uint8_t {
   gripper
 };
 
-/// What a wild sample does to a policy's memory. A `history` drops it after a fixed time. With
-/// `feedback` it fades or stays, as in a filter or an integrator. In an `unstable` one it grows.
+/// What one extreme reading does to a policy's memory. A `history` drops it after a fixed time.
+/// With `feedback` it fades or stays, as in a filter or an integrator. In an `unstable` one it
+/// grows.
 enum class MemoryKind : std::uint8_t { history, feedback, unstable };
 
 /// The enumerator's name, in static storage.
@@ -68,6 +72,7 @@ struct Term {
 struct Contract {
   std::size_t observation_size = 0;
   std::size_t action_size = 0;
+  /// The number of elements in the policy's memory.
   std::size_t state_size = 0;
 
   std::vector<std::string> observation_names;
@@ -76,10 +81,12 @@ struct Contract {
 
   /// The range seen in training; infinite where it is unknown. One per element, like the bounds.
   std::vector<float> observation_low, observation_high;
-  /// Infinite where the action is unbounded.
+  /// The actions' bounds. Infinite where an action is unbounded.
   std::vector<float> action_low, action_high;
+  /// The action that a latch gives.
   std::vector<float> safe_action;
-  /// Such as "stiffness". A controller takes the runner's instead, which a latch changes.
+  /// Numbers for the motors, such as "stiffness". A controller takes Runner::extra() instead, which
+  /// a latch changes.
   Extras extras;
 
   /// One for each action.
@@ -88,8 +95,9 @@ struct Contract {
   std::vector<bool> action_saturates;
   /// An observation outside them is a fault. Infinite where the file states none.
   std::vector<float> observation_limit_low, observation_limit_high;
-  /// What the file states for a latch.
+  /// Seconds from the last action to the safe one at a latch, if the file states them.
   std::optional<double> safe_time;
+  /// What a latch makes of the extras, as far as the file states it.
   Extras safe_extras;
 
   /// Whether it has a gravity term, and joint positions for all its actions but grippers.
@@ -98,8 +106,10 @@ struct Contract {
   /// Seconds between two steps.
   std::optional<double> period;
 
-  /// Row after row. With memory they are one sequence, starting from a zero state.
+  /// The check vectors that loading runs, row after row. With memory they are one sequence,
+  /// starting from a zero state.
   std::vector<float> check_observations;
+  /// The expected action for each check observation.
   std::vector<double> check_actions;
   /// The largest difference from a check action that a back end may show, per action.
   std::vector<double> tolerance;

@@ -1,4 +1,5 @@
-// Policies on an NVIDIA GPU. Link td3::cuda; no CUDA header or library is needed.
+/// @file
+/// Policies on an NVIDIA GPU. Link `td3::cuda`; no CUDA header or library is needed.
 #pragma once
 
 #include "td3/policy.hpp"
@@ -10,6 +11,7 @@ namespace td3::cuda {
 /// Both cudaStream_t and CUstream.
 using Stream = CUstream_st*;
 
+/// How load() prepares a file for the GPU.
 struct Options {
   /// Which GPU, as CUDA counts them.
   int device = 0;
@@ -20,12 +22,13 @@ struct Options {
 /// False where td3 was built without nvcc. Then loading throws td3::Unsupported.
 bool is_built() noexcept;
 
-/// Zero without a driver, or in a build without CUDA.
+/// The number of GPUs. Zero without a driver, or in a build without CUDA.
 int device_count() noexcept;
 
 /// Like Policy::load, with the check vectors run on the GPU. A Runner takes the result as any other
 /// policy, but its steps are not real-time. Throws td3::Error, also if the GPU is not there.
 Policy load(const std::filesystem::path& path, const Options& options = {});
+/// The same for a file's bytes.
 Policy from_bytes(std::string_view bytes, const Options& options = {});
 
 /// Arrays in the GPU's memory, with their rows end to end.

@@ -22,15 +22,17 @@ Policy make_policy(Contract, std::shared_ptr<const Backend>, const std::optional
 const Backend& backend_of(const Policy&) noexcept;
 }  // namespace detail
 
+/// How Policy::load() prepares a file.
 struct PolicyOptions {
   /// One of instruction_sets(). Empty takes the fastest.
   std::string instruction_set;
   /// Gives a graph that the native plan lacks to ONNX Runtime, in a build that has it.
   /// Its steps are guarded alike, but are not real-time.
   bool allow_onnxruntime = false;
-  /// Either one rounds the dense layers' weights, so that a step reads a half or a quarter as much.
-  /// Loading tries them on thousands of observations, and keeps a layer in float32 where an action
-  /// would be off by more than this, in the action's own units. It fails if no layer is left.
+  /// `float16_tolerance` or `int8_tolerance` rounds the dense layers' weights, so that a step reads
+  /// a half or a quarter as much. Loading tries them on thousands of observations, and keeps a
+  /// layer in float32 where an action would be off by more than this, in the action's own units. It
+  /// fails if no layer is left.
   std::optional<double> float16_tolerance = std::nullopt, int8_tolerance = std::nullopt;
 };
 
@@ -49,9 +51,13 @@ class Policy {
   Policy(const Policy&) = default;
   Policy& operator=(const Policy&) = default;
 
+  /// What the file says about its inputs and outputs.
   const Contract& contract() const noexcept { return *contract_; }
+  /// The number of elements that a step takes.
   std::size_t observation_size() const noexcept { return contract_->observation_size; }
+  /// The number of elements that a step gives.
   std::size_t action_size() const noexcept { return contract_->action_size; }
+  /// The number of elements in the policy's memory; 0 if it has none.
   std::size_t state_size() const noexcept { return contract_->state_size; }
 
   /// "native" or "onnxruntime".

@@ -1,4 +1,6 @@
-// What a control thread usually asks of Linux. Nothing else in td3 calls these.
+/// @file
+/// Helpers for a real-time thread on Linux. Nothing else in td3 calls them. The three functions are
+/// for set-up: each throws td3::Error, saying why it failed and what would allow it.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +10,6 @@
 #include "td3/error.hpp"
 
 namespace td3 {
-
-// For set-up. Each throws td3::Error, saying why it failed and what would allow it.
 
 /// Keeps all of the process's memory, now and later, from being paged out.
 void lock_memory();
@@ -50,6 +50,7 @@ class FixedRate {
     return spin();
   }
 
+  /// How late the cycles so far began.
   Jitter jitter() const noexcept;
 
  private:

@@ -28,8 +28,9 @@ class Recorder {
   /// forked child, where it leaves the file to the parent.
   void close();
 
-  /// Any thread. Steps in the file, and steps that were overwritten first or could not be written.
+  /// Any thread. The number of steps in the file.
   std::uint64_t written() const noexcept;
+  /// Any thread. The number of steps that were overwritten first or could not be written.
   std::uint64_t dropped() const noexcept;
 
  private:

@@ -28,7 +28,8 @@ class Exchange;
 /// The age of an observation for which none was given. With `max_age`, that is a fault.
 inline constexpr double no_age = std::numeric_limits<double>::lowest();
 
-/// A magnitude for all observations, or one for each. Among those, NaN leaves the default.
+/// The largest magnitude allowed: one for all observation elements, or one for each. In a list, NaN
+/// leaves an element's default.
 struct ObservationLimit : std::vector<float> {
   ObservationLimit() = default;
   ObservationLimit(float for_all) : vector{for_all} {}
@@ -36,7 +37,7 @@ struct ObservationLimit : std::vector<float> {
   ObservationLimit(std::vector<float> for_each) : vector(std::move(for_each)) {}
 };
 
-/// Seconds, for some terms by their names, or as one number.
+/// A time in seconds: one for all terms, or one for each of some terms, by their names.
 struct TermTimes {
   TermTimes() = default;
   TermTimes(double for_all) : all(for_all) {}
@@ -46,8 +47,8 @@ struct TermTimes {
   std::map<std::string, double> by_term;
 };
 
-/// A list of numbers has one for each action, in the caller's order, or one for all. What is empty
-/// leaves the default.
+/// The guard's options. A list of numbers has one for each action, in the caller's order, or one
+/// for all. An empty option leaves the default.
 struct RunnerOptions {
   /// Faulty calls in a row that repeat the last good action. One more latches the safe action.
   /// By default, as many as three of the policy's periods have.
@@ -75,7 +76,7 @@ struct RunnerOptions {
   /// The caller's own order. Among the observations, a term's name stands for its elements.
   std::vector<std::string> observation_names, action_names;
 
-  /// How many of the latest steps are kept, for dump() and Recorder.
+  /// How many of the latest steps are kept, for Runner::dump() and Recorder.
   std::size_t record_steps = 0;
   /// Room in each record for the memory of a policy that is swapped in, if that has more.
   std::size_t record_state_size = 0;
@@ -89,23 +90,26 @@ struct RunnerOptions {
   /// A term that keeps the same bits for this long is a fault. One number is for the terms that are
   /// watched by default, and for the observation as a whole. Infinity is off.
   TermTimes frozen_after;
-  /// Whether memory that a wild sample has thrown, or that keeps growing, is a fault. So is a
-  /// legged policy's unbounded target, two turns from the safe action.
+  /// Whether memory that an extreme reading has thrown off, or that keeps growing, is a fault. So
+  /// is a legged policy's unbounded target, two turns from the safe action.
   bool runaway_check = true;
   /// Whether a value outside the contract's observation space is a fault, and not only a warning.
   bool limit_to_space = false;
 };
 
-/// Since the runner was made.
+/// Totals since the runner was made.
 struct Counters {
+  /// Calls of Runner::step().
   std::uint64_t steps = 0;
   /// Steps in which the policy gave an action.
   std::uint64_t evaluations = 0;
   /// Steps that were not ok, the latched ones included.
   std::uint64_t faults = 0;
+  /// Times that the runner latched.
   std::uint64_t latches = 0;
   /// Steps with each warning.
   std::uint64_t action_clipped = 0, change_limited = 0, observation_out_of_range = 0;
+  /// Calls of Runner::reset().
   std::uint64_t resets = 0;
   /// Policies that have taken over.
   std::uint64_t swaps = 0;
@@ -123,8 +127,10 @@ class Runner {
   Runner& operator=(Runner&&) noexcept;
   ~Runner();
 
-  /// Real-time: no allocation, lock, system call or exception. Whatever the status, `action` is
-  /// finite and within bounds afterwards, unless its own size is wrong: then it is left untouched.
+  /// Checks the observation, runs the policy and writes `action`. `age_seconds` is how old the
+  /// observation is, for RunnerOptions::max_age. Real-time: no allocation, lock, system call or
+  /// exception. Whatever the status, `action` is finite and within bounds afterwards, unless its
+  /// own size is wrong: then it is left untouched.
   [[nodiscard]] Status step(Span<const float> observation, Span<float> action,
                             double age_seconds = no_age) noexcept;
   /// The same for doubles, which are rounded to float. One beyond float's range counts as infinite,
@@ -134,6 +140,7 @@ class Runner {
                             double age_seconds = no_age) noexcept {
     return step(narrowed_observation(observation), action, age_seconds);
   }
+  /// The same, with the action as doubles too.
   template <class = void>
   [[nodiscard]] Status step(Span<const double> observation, Span<double> action,
                             double age_seconds = no_age) noexcept {
@@ -152,6 +159,7 @@ class Runner {
   /// The same, starting from the robot's present pose. Returns false, and changes nothing, unless
   /// that is one finite number for each action.
   [[nodiscard]] bool reset(Span<const float> pose) noexcept;
+  /// The same for a pose of doubles.
   template <class = void>
   [[nodiscard]] bool reset(Span<const double> pose) noexcept {
     return reset(narrowed_pose(pose));
@@ -180,16 +188,19 @@ class Runner {
   /// latch, a reset or a swap changes it: send it to the motors with each action. Throws
   /// td3::Error.
   Span<const float> extra(std::string_view name) const;
-  /// In the caller's order. It stays in place, and has the new policy's numbers after a swap.
+  /// The action that a latch gives, in the caller's order. It stays in place, and has the new
+  /// policy's numbers after a swap.
   Span<const float> safe_action() const noexcept;
 
-  /// In the caller's order; empty if the policy has none. Any thread.
+  /// The observation elements' names in the caller's order; empty if the policy has none. Any
+  /// thread.
   const std::vector<std::string>& observation_names() const noexcept;
+  /// The same for the actions.
   const std::vector<std::string>& action_names() const noexcept;
 
-  /// The last step's. Its element is counted in the caller's order.
+  /// The last step's status. Its element is counted in the caller's order.
   Status status() const noexcept;
-  /// The one that is running. The reference holds until the next step or reset.
+  /// The policy that is running. The reference holds until the next step or reset.
   const Policy& policy() const noexcept;
 
  private:
