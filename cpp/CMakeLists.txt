@@ -47,7 +47,7 @@ add_library(td3
   src/guard/rules.cpp
   src/guard/runaway.cpp
   src/guard/runner.cpp
-  src/guard/seat.cpp
+  src/guard/policy_slot.cpp
   src/guard/sensors.cpp
   src/guard/status.cpp
   src/kernels/dispatch.cpp
@@ -85,14 +85,14 @@ add_library(td3
   src/runtime/batch.cpp
   src/runtime/check_vectors.cpp
   src/runtime/contract.cpp
-  src/runtime/crew.cpp
+  src/runtime/thread_pool.cpp
   src/runtime/executor.cpp
   src/runtime/json.cpp
   src/runtime/native.cpp
   src/runtime/policy.cpp
   src/runtime/policy_file.cpp
   src/runtime/probe.cpp
-  src/runtime/screen.cpp
+  src/runtime/validator.cpp
   src/weights/floats.cpp
   src/weights/int8.cpp
   src/weights/tolerance.cpp

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from td3_serve import _core, _lazy
+from td3_serve import _core
 from td3_serve._core import Contract, Fault, Status, StepWarning, instruction_sets
-from td3_serve._errors import (
+from td3_serve._shared import lazy as _lazy
+from td3_serve._shared.errors import (
     FallbackWarning,
     PolicyError,
     RecordingError,
@@ -17,19 +18,19 @@ from td3_serve._errors import (
 
 if TYPE_CHECKING:
     from td3_serve._client import Client
-    from td3_serve._policy import Policy
-    from td3_serve._recorder import Recorder
-    from td3_serve._recording import Recording, read_recording
-    from td3_serve._runner import Counters, Runner
+    from td3_serve._recording.reader import Recording, read_recording
+    from td3_serve._recording.recorder import Recorder
+    from td3_serve._runtime.policy import Policy
+    from td3_serve._runtime.runner import Counters, Runner
 else:
     __getattr__, __dir__ = _lazy.lazily(
         __name__,
         {
             "_client": ["Client"],
-            "_policy": ["Policy"],
-            "_recorder": ["Recorder"],
-            "_recording": ["Recording", "read_recording"],
-            "_runner": ["Counters", "Runner"],
+            "_runtime.policy": ["Policy"],
+            "_recording.recorder": ["Recorder"],
+            "_recording.reader": ["Recording", "read_recording"],
+            "_runtime.runner": ["Counters", "Runner"],
         },
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from td3_serve import _core
-from td3_serve._errors import RealTimeError, UsageError, reraised_as
+from td3_serve._shared.errors import RealTimeError, UsageError, reraised_as
 
 __all__ = ["FixedRate", "Jitter", "RealTimeError", "lock_memory", "set_affinity", "set_priority"]
 

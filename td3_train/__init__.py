@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from td3_serve import _lazy
+from td3_serve._shared import lazy as _lazy
 from td3_train._errors import CheckpointError, TrainingError
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from td3_serve._errors import Td3Error, UsageError
+from td3_serve._shared.errors import Td3Error, UsageError
 
 
 def newer_format(path: Path, kind: str, found: float, known: int) -> str:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from rich import progress as rich
 from rich.console import Console
 
-from td3_serve._errors import printable_lines
-from td3_train._streams import lossy
+from td3_serve._shared.errors import printable_lines
+from td3_serve._shared.streams import lossy
 
 
 def say(message: str) -> None:

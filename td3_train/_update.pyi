@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import final
 
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_train._config.schema import Config
 from td3_train._learn.native import Group
 

@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
     """The command within this process, which saves importing torch each time."""
-    from td3_train._main import main
+    from td3_serve._cli.main import main
 
     monkeypatch.chdir(tmp_path)
 

@@ -15,8 +15,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from td3_serve import _core, _devices as devices, _tensors as tensors
-from td3_serve._backends import onnx_runtime
+from td3_serve import _core
+from td3_serve._runtime import devices, tensors
+from td3_serve._runtime.backends import onnx_runtime
 from td3_train._arrays import gpu
 
 DRIVER = ctypes.CDLL("libcuda.so.1") if _core.gpu_count() else None

@@ -11,8 +11,8 @@ from graphs import imported, saved
 from real_policies import FOLDER
 
 from td3_serve import Policy
+from td3_serve._sim import robot
 from td3_train._exporters.contract import write_entries
-from td3_train._sim import robot
 
 DEPLOY, ROBOTS = FOLDER.parent / "deploy", FOLDER.parent / "robots"
 

@@ -40,6 +40,34 @@ def test_what_runs_a_policy_knows_nothing_of_training():
     assert not imported_by("td3_serve") & {"td3_train", "gymnasium", "ray", "safetensors"}
 
 
+# Each may import only those before it.
+PARTS = [
+    *("_core", "_shared", "realtime", "_runtime", "_recording", "_protocol", "_client", "server"),
+    *("_logs", "_ros", "_replay", "_sim", "_bench", "_cli"),
+]
+
+
+def test_the_parts_of_td3_serve_import_one_way():
+    package, wrong = ROOT / "td3_serve", set()
+    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        part = file.relative_to(package).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("td3_serve"):
+                used = {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names}
+                # The public names stand for whatever is beneath the part that uses them.
+                later = used & set(PARTS[PARTS.index(part) + 1 :])
+                wrong |= {(file.relative_to(package).as_posix(), each) for each in later}
+    assert wrong == set()
+
+
+def test_a_robots_command_loads_nothing_of_training(policy_file):
+    program = (
+        "import atexit, sys; from td3_serve._cli.main import main; "
+        "atexit.register(lambda: print('td3_train' in sys.modules)); main()"
+    )
+    assert output_of(sys.executable, "-c", program, "inspect", policy_file).endswith("False\n")
+
+
 def test_every_package_that_the_source_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
@@ -89,7 +117,7 @@ def test_importing_loads_no_more_than_is_needed(statement, allowed):
 def test_help_loads_no_numeric_library(command):
     """That is what keeps it quick."""
     program = (
-        "import atexit, sys; from td3_train._main import main; "
+        "import atexit, sys; from td3_serve._cli.main import main; "
         "atexit.register(lambda: print(*sys.modules, sep=',')); main()"
     )
     *text, modules = output_of(sys.executable, "-c", program, *command, "--help").split()

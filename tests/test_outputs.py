@@ -16,8 +16,8 @@ from graphs import nodes_of, normal, onnx_model, saved
 from matplotlib.figure import Figure
 from programs import TD3
 
-from td3_serve._errors import UsageError
-from td3_serve._outputs import Output
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.outputs import Output
 from td3_train import export
 
 STORED = Path(__file__).parent / "compatibility/version1"

@@ -3,7 +3,7 @@
 set(TD3_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where nvcc is found")
 set(TD3_CUDA_ARCHITECTURES "80;90" CACHE STRING "Those that get machine code. Others compile PTX")
 
-add_library(td3_cuda STATIC src/cuda/files.cpp src/runtime/joiner.cpp)
+add_library(td3_cuda STATIC src/cuda/files.cpp src/runtime/dynamic_batcher.cpp)
 add_library(td3::cuda ALIAS td3_cuda)
 set_target_properties(td3_cuda PROPERTIES EXPORT_NAME cuda INTERPROCEDURAL_OPTIMIZATION OFF)
 target_include_directories(td3_cuda PRIVATE src)

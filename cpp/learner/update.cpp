@@ -4,8 +4,8 @@
 #include <atomic>
 #include <cmath>
 
-#include "runtime/crew.hpp"
 #include "runtime/float_mode.hpp"
+#include "runtime/thread_pool.hpp"
 
 namespace td3::learner {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "bindings.hpp"
 #include "cuda/load.hpp"
-#include "runtime/joiner.hpp"
+#include "runtime/dynamic_batcher.hpp"
 
 namespace td3::python {
 namespace {
@@ -67,11 +67,11 @@ class NativeOnGpu final : public Backend {
 class PythonOnGpu final : public Backend {
  public:
   PythonOnGpu(const Contract& contract, py::object run)
-      : joiner_(contract, capacity(contract),
-                [=](const Batch& batch) { call(run, contract, batch); }) {}
+      : batcher_(contract, capacity(contract),
+                 [=](const Batch& batch) { call(run, contract, batch); }) {}
 
   std::unique_ptr<Engine> make_engine() const override {
-    return std::make_unique<ReleasingEngine>(joiner_.make_engine());
+    return std::make_unique<ReleasingEngine>(batcher_.make_engine());
   }
   const char* name() const noexcept override { return "python"; }
 
@@ -96,7 +96,7 @@ class PythonOnGpu final : public Backend {
     }
   }
 
-  mutable Joiner joiner_;
+  mutable DynamicBatcher batcher_;
 };
 
 template <class Pointer>

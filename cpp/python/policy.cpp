@@ -96,7 +96,7 @@ void run_batch(Batcher& batcher, const Floats& observations, const Floats& state
                     next_states.mutable_data(), rows};
   std::optional<py::gil_scoped_release> released;
   if (!is_in_python(policy)) released.emplace();
-  computed ? batcher.settle(batch) : batcher.run(batch);
+  computed ? batcher.validate(batch) : batcher.run(batch);
 }
 
 /// A request is the observation and then the state; a reply, the action and then the next state.

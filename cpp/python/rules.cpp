@@ -2,7 +2,7 @@
 #include "guard/rules.hpp"
 
 #include "bindings.hpp"
-#include "runtime/screen.hpp"
+#include "runtime/validator.hpp"
 
 namespace td3::python {
 
@@ -43,7 +43,7 @@ void bind_rules(py::module_& module) {
   module.def("is_stiffness", [](std::string_view n) { return gain_named(n) == Gain::stiffness; });
   module.def("is_damping", [](std::string_view n) { return gain_named(n) == Gain::damping; });
   module.def("window_calls", [](const Contract& c) { return Interface(c, {}).window_calls; });
-  module.def("unclipped_range", [](const Contract& c) { return Screen(c).unclipped(); });
+  module.def("unclipped_range", [](const Contract& c) { return Validator(c).unclipped(); });
 }
 
 }  // namespace td3::python

@@ -24,7 +24,7 @@ function(td3_add_test name)
 endfunction()
 
 td3_add_test(unit_tests batch_test.cpp c_interface_test.cpp contract_test.cpp controller_test.cpp
-  doubles_test.cpp guard_test.cpp helpers_test.cpp int8_test.cpp joiner_test.cpp kernels_test.cpp
+  doubles_test.cpp guard_test.cpp helpers_test.cpp int8_test.cpp dynamic_batcher_test.cpp kernels_test.cpp
   legged_test.cpp onnxruntime_test.cpp options_test.cpp prepare_test.cpp
   reader_test.cpp recording_test.cpp serving_test.cpp swap_test.cpp)
 target_link_libraries(unit_tests PRIVATE td3_control_loop td3_serving td3::cuda)
@@ -49,12 +49,12 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT TD3_SANITIZE AND NOT CMAKE_CROSSCOMP
   target_link_libraries(real_time_tests PRIVATE td3_control_loop)
 
   # Only what threads share is built again with the sanitizer. The rest comes from the library.
-  td3_add_test(thread_tests batch_test.cpp joiner_test.cpp legged_test.cpp swap_test.cpp
+  td3_add_test(thread_tests batch_test.cpp dynamic_batcher_test.cpp legged_test.cpp swap_test.cpp
     ../src/guard/guard.cpp ../src/guard/interface.cpp ../src/guard/motion.cpp ../src/guard/rules.cpp
-    ../src/guard/runaway.cpp ../src/guard/runner.cpp ../src/guard/seat.cpp ../src/guard/sensors.cpp
+    ../src/guard/runaway.cpp ../src/guard/runner.cpp ../src/guard/policy_slot.cpp ../src/guard/sensors.cpp
     ../src/recording/file.cpp ../src/recording/recorder.cpp ../src/recording/ring.cpp
-    ../src/runtime/batch.cpp ../src/runtime/crew.cpp
-    ../src/runtime/executor.cpp ../src/runtime/joiner.cpp ../src/runtime/policy.cpp)
+    ../src/runtime/batch.cpp ../src/runtime/thread_pool.cpp
+    ../src/runtime/executor.cpp ../src/runtime/dynamic_batcher.cpp ../src/runtime/policy.cpp)
   target_compile_options(thread_tests PRIVATE -fsanitize=thread)
   target_link_options(thread_tests PRIVATE -fsanitize=thread)
 endif()

@@ -10,7 +10,7 @@
 #error "this test only means something with -ffast-math"
 #endif
 
-TEST_CASE("R1: a caller built with -ffast-math still gets the fault") {
+TEST_CASE("a caller built with -ffast-math still gets the fault") {
   for (const std::uint32_t bits : {0x7FC00000u, 0xFFC00001u, 0x7F800000u, 0xFF800000u}) {
     for (int element = 0; element < 2; ++element) {
       td3::Runner runner(test::accumulator());
@@ -27,7 +27,7 @@ TEST_CASE("R1: a caller built with -ffast-math still gets the fault") {
   }
 }
 
-TEST_CASE("R1: on real policies too, each bad element is a fault that leaves the memory alone") {
+TEST_CASE("on real policies too, each bad element is a fault that leaves the memory alone") {
   for (const std::string& file : test::real_policies()) {
     CAPTURE(file);
     const td3::Policy policy = td3::Policy::load(file);

@@ -33,7 +33,7 @@ struct Loop {
 static_assert(noexcept(std::declval<td3::Runner&>().step(std::declval<td3::Span<const float>>(),
                                                          std::declval<td3::Span<float>>())));
 
-TEST_CASE("R1: NaN or infinity in any element is a fault, and memory does not advance") {
+TEST_CASE("NaN or infinity in any element is a fault, and memory does not advance") {
   for (const float value : {not_a_number, -not_a_number, infinity, -infinity}) {
     for (int element = 0; element < 2; ++element) {
       Loop loop;

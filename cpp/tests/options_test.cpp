@@ -107,7 +107,7 @@ TEST_CASE("a 50 Hz policy in a 500 Hz loop runs on every tenth step") {
   CHECK(runner.counters().evaluations == 5);
 }
 
-TEST_CASE("R2: everything that the caller gives and gets is in the caller's order") {
+TEST_CASE("everything that the caller gives and gets is in the caller's order") {
   td3::RunnerOptions options;
   options.observation_names = {"foot", "leg.knee", "leg.hip"};
   options.action_names = {"knee", "toe", "hip"};
@@ -138,7 +138,7 @@ TEST_CASE("R2: everything that the caller gives and gets is in the caller's orde
                     doctest::Contains("side by side"));
 }
 
-TEST_CASE("R2: real policies give each joint the same action in any order") {
+TEST_CASE("real policies give each joint the same action in any order") {
   std::mt19937 random(6);
   for (const std::string& file : real_policies()) {
     CAPTURE(file);

@@ -25,7 +25,7 @@ TEST_CASE("a file cut at any byte is refused") {
   }
 }
 
-TEST_CASE("E5: no changed bit gives a policy with another checksum or another action") {
+TEST_CASE("no changed bit gives a policy with another checksum or another action") {
   const std::string file = accumulator_graph().sealed(accumulator_contract());
   const std::uint64_t checksum = accumulator().contract().checksum;
   for (std::size_t bit = 0; bit < 8 * file.size(); ++bit) {

@@ -144,7 +144,7 @@ long resident_pages() {
 }  // namespace
 
 // First, while this process has not run a step yet.
-TEST_CASE("R4: the first steps after loading meet no page fault") {
+TEST_CASE("the first steps after loading meet no page fault") {
   std::mt19937 random(4);
   CHECK(faults_in_first_steps(
             td3::Policy::from_bytes(test::Network({900, 900, 9}, "Elu", random).file)) == 0);
@@ -172,7 +172,7 @@ TEST_CASE("the watch sees an allocation and a system call") {
   CHECK(watched([] { return syscall(SYS_getpid) > 0; }) == made_a_system_call);
 }
 
-TEST_CASE("R3: 100,000 steps, the first included, make no allocation and no system call") {
+TEST_CASE("100,000 steps, the first included, make no allocation and no system call") {
   std::mt19937 random(3);
   const test::Network network({17, 130, 130, 6}, "Relu", random);
   for (const std::string& set : td3::instruction_sets()) {

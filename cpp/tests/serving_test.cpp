@@ -42,7 +42,7 @@ struct Pair {
 
 }  // namespace
 
-TEST_CASE("R6: a late reply is never the next request's") {
+TEST_CASE("a late reply is never the next request's") {
   for (const bool shared : {false, true}) {
     Pair pair(shared);
     Caller caller(pair.client);

@@ -17,7 +17,7 @@ from typing import Any
 
 import gymnasium
 
-from td3_serve._bench import processor
+from td3_serve._bench.latency import processor
 
 _WAIT_SECONDS = 0.02
 _SMALL = {"actor_hidden": (64, 64), "critic_hidden": (64, 64)}

@@ -17,9 +17,11 @@ import torch
 from benchmarks._shared import expect_known, real_policies
 from benchmarks.latency import networks, peers
 from benchmarks.latency.race import Call, Condition, expect_agreement, fastest, race
-from td3_serve import Policy, Runner, _crossover as crossover, _tensors as tensors
-from td3_serve._bench import processor
-from td3_serve._observation import Floats
+from td3_serve import Policy, Runner
+from td3_serve._bench import crossover
+from td3_serve._bench.latency import processor
+from td3_serve._runtime import tensors
+from td3_serve._shared.observation import Floats
 from td3_train import train
 from td3_train._arrays import gpu
 from td3_train._run.loop import Progress

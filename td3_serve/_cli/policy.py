@@ -31,8 +31,8 @@ def inspect(
     \b
     Example: td3 inspect policy.onnx
     """
-    from td3_serve._display import show_summary
-    from td3_serve._summary import summarise
+    from td3_serve._cli.display import show_summary
+    from td3_serve._runtime.summary import summarise
 
     policy = td3_serve.Policy(path, backend, float16_tolerance=float16, int8_tolerance=int8)
     (print_json if as_json else show_summary)(summarise(policy))
@@ -65,8 +65,8 @@ def bench(
     \b
     Example: td3 bench policy.onnx
     """
-    from td3_serve._bench import measure, read_observations
-    from td3_serve._display import show_latency
+    from td3_serve._bench.latency import measure, read_observations
+    from td3_serve._cli.display import show_latency
 
     policy = td3_serve.Policy(
         path,

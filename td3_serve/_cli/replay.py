@@ -55,9 +55,9 @@ def replay(
     \b
     Example: td3 replay policy.onnx robot.csv -o actions.csv
     """
-    from td3_serve._display import show_replay
-    from td3_serve._outputs import descriptor_of
+    from td3_serve._cli.display import show_replay
     from td3_serve._replay import replay
+    from td3_serve._shared.outputs import descriptor_of
 
     policy = td3_serve.Policy(path, backend, float16_tolerance=float16, int8_tolerance=int8)
     report = replay(
@@ -88,7 +88,7 @@ def convert(
     \b
     Example: td3 convert run.td3rec -o run.mcap
     """
-    from td3_serve._libraries import require
+    from td3_serve._shared.libraries import require
 
     require("rosbags", "mcap")
     from td3_serve._ros.convert import convert

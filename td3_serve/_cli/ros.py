@@ -21,7 +21,7 @@ def ros(
     from importlib.util import find_spec
 
     from td3_serve import Policy, PolicyError
-    from td3_serve._errors import UsageError
+    from td3_serve._shared.errors import UsageError
 
     if context.args and context.args[0] != "--ros-args":
         raise UsageError(f"{context.args[0]!r} is no option of td3's. ROS's follow --ros-args")

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 import td3_serve
-from td3_serve._address import DEFAULT_URL
 from td3_serve._cli.app import (
     BackendOption,
     DeviceOption,
@@ -14,7 +13,8 @@ from td3_serve._cli.app import (
     Int8Option,
     app,
 )
-from td3_serve._limits import Limits
+from td3_serve._protocol.address import DEFAULT_URL
+from td3_serve._protocol.limits import Limits
 
 
 @app.command()
@@ -67,7 +67,7 @@ def serve(
     \b
     Example: td3 serve policy.onnx --listen unix:///tmp/td3.sock --listen http://127.0.0.1:8000
     """
-    from td3_serve._tokens import read_token
+    from td3_serve._protocol.tokens import read_token
     from td3_serve.server import Server
     from td3_serve.server._command import run
 

@@ -10,18 +10,18 @@ from numbers import Real
 from typing import Any, Self, Unpack
 
 from td3_serve import _core
-from td3_serve._address import DEFAULT_URL, Address
 from td3_serve._client.frames import FrameLink
 from td3_serve._client.http import HttpLink
 from td3_serve._client.link import Endpoint, Link, RefusedError
 from td3_serve._core import Fault, ProtocolError
-from td3_serve._errors import PolicyError, UsageError, printable
-from td3_serve._frame import Frame, Kind, checksum_of
-from td3_serve._observation import Floats
-from td3_serve._options import Fallback, GuardOptions
-from td3_serve._runner import Guarded
-from td3_serve._succession import REPLACES, unrelated, wider_bounds
-from td3_serve._tokens import choose_token
+from td3_serve._protocol.address import DEFAULT_URL, Address
+from td3_serve._protocol.frame import Frame, Kind, checksum_of
+from td3_serve._protocol.tokens import choose_token
+from td3_serve._runtime.compatibility import REPLACES, unrelated, wider_bounds
+from td3_serve._runtime.options import Fallback, GuardOptions
+from td3_serve._runtime.runner import Guarded
+from td3_serve._shared.errors import PolicyError, UsageError, printable
+from td3_serve._shared.observation import Floats
 
 # Waiting ends this long before the deadline, or a tenth of the timeout, for the thread to wake up.
 _MARGIN = 0.0005
@@ -213,8 +213,8 @@ class Client(Guarded):
             except _core.Error as error:
                 why = str(error)
         if why:
-            mend = "Make a new Client to use it"
-            self._unfit = reply.payload, f"the server has another policy now, and {why}. {mend}"
+            remedy = "Make a new Client to use it"
+            self._unfit = reply.payload, f"the server has another policy now, and {why}. {remedy}"
             return False
         self._followed.add(contract.checksum)
         self._contract = contract

@@ -7,9 +7,9 @@ import socket
 from contextlib import suppress
 
 from td3_serve import _core
-from td3_serve._address import is_trusted_peer
 from td3_serve._client.link import Link, RefusedError, Task
-from td3_serve._frame import Frame, Kind, checksum_of
+from td3_serve._protocol.address import is_trusted_peer
+from td3_serve._protocol.frame import Frame, Kind, checksum_of
 
 
 class FrameLink(Link):

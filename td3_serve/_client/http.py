@@ -16,8 +16,8 @@ from td3_serve import _core
 from td3_serve._client.http_reply import ReplyReader, length_in
 from td3_serve._client.link import Endpoint, Link, RefusedError, Result, Task
 from td3_serve._core import Fault, ProtocolError
-from td3_serve._errors import listing
-from td3_serve._frame import FAULT, Frame, Kind, checksum_number
+from td3_serve._protocol.frame import FAULT, Frame, Kind, checksum_number
+from td3_serve._shared.errors import listing
 
 
 class _Response(NamedTuple):

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from td3_serve import _core
-from td3_serve._address import Address
-from td3_serve._frame import Frame
+from td3_serve._protocol.address import Address
+from td3_serve._protocol.frame import Frame
 
 Result = TypeVar("Result")
 # Work that yields the poll events that it waits for, and so can go on in a later step.

@@ -9,23 +9,23 @@ from typing import IO, Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError, text_cell
-from td3_serve._libraries import require
-from td3_serve._observation import Doubles
-from td3_serve._outputs import Output, expect_distinct
-from td3_serve._policy import Policy
+from td3_serve._logs.columns import element_labels
+from td3_serve._logs.left_out import describe
 from td3_serve._replay import pace, plot as plotting
 from td3_serve._replay.actions import ActionChecks, ActionComparison
 from td3_serve._replay.bag import BagOptions, BagSource
-from td3_serve._replay.columns import element_labels
-from td3_serve._replay.findings import Finding, ranked
+from td3_serve._replay.findings import Finding, left_out_data, ranked
 from td3_serve._replay.guard import GuardChecks
-from td3_serve._replay.left_out import describe
 from td3_serve._replay.observations import ObservationChecks
-from td3_serve._replay.player import Player
+from td3_serve._replay.player import Replayer
 from td3_serve._replay.sources import RecordingSource, Source, open_source
-from td3_serve._replay.statistics import Envelope, Statistics
+from td3_serve._replay.statistics import ColumnStatistics, Envelope
 from td3_serve._ros.bags import bag_at
+from td3_serve._runtime.policy import Policy
+from td3_serve._shared.errors import UsageError, text_cell
+from td3_serve._shared.libraries import require
+from td3_serve._shared.observation import Doubles
+from td3_serve._shared.outputs import Output, expect_distinct
 
 
 def _open_output(output: Output, names: list[str], stack: ExitStack) -> IO[str]:
@@ -38,14 +38,14 @@ def _open_output(output: Output, names: list[str], stack: ExitStack) -> IO[str]:
 
 @dataclass(frozen=True)
 class _KnownGood:
-    observations: Statistics
+    observations: ColumnStatistics
     largest_actions: Doubles
     source: Source
 
 
 def _known_good(path: Path, policy: Policy, options: BagOptions) -> _KnownGood:
-    contract, play = policy.contract, Player(policy)
-    seen, largest = Statistics(contract.observation_size), np.zeros(contract.action_size)
+    contract, play = policy.contract, Replayer(policy)
+    seen, largest = ColumnStatistics(contract.observation_size), np.zeros(contract.action_size)
     with open_source(path, contract, options) as source:
         for steps in source:
             seen.add(steps.observations.astype(np.float64))
@@ -68,7 +68,7 @@ def _about_the_controller(
     return [*found, *comparison.findings(names)]
 
 
-def _expect_rows(seen: Statistics, source: Source) -> None:
+def _expect_rows(seen: ColumnStatistics, source: Source) -> None:
     if not seen.rows and not any(each.kind == "dropped" for each in source.findings):
         reasons = "".join(f". Left out {describe(each)}" for each in source.left_out.reported())
         raise UsageError(f"it has no rows{reasons}")
@@ -103,7 +103,7 @@ def replay(
         require("matplotlib")
     good = _known_good(reference, policy, options) if reference else None
     checks = ObservationChecks(contract, good.observations if good else None)
-    play, outputs = Player(policy), ActionChecks(contract, good.largest_actions if good else 0)
+    play, outputs = Replayer(policy), ActionChecks(contract, good.largest_actions if good else 0)
     guard = GuardChecks(policy)
 
     with ExitStack() as stack:
@@ -133,8 +133,8 @@ def replay(
 
         reference_source = good.source if good else None
         others = _about_the_controller(source, comparison, action_names, reference_source)
-        others += [*guard.findings(names), *source.left_out.findings("log")]
-        others += good.source.left_out.findings("reference") if good else ()
+        others += [*guard.findings(names), *left_out_data(source.left_out, "log")]
+        others += left_out_data(good.source.left_out, "reference") if good else ()
         findings = ranked([*checks.findings(names), *outputs.findings(), *others])
         findings = bag.without_consequences(findings) if bag else findings
         if file:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._errors import listing
-from td3_serve._observation import Doubles, Floats
 from td3_serve._replay.findings import Finding, Rank
-from td3_serve._replay.statistics import Tally
-from td3_serve._replay.steps import Steps
+from td3_serve._replay.statistics import RowCounts
+from td3_serve._replay.steps import LoggedSteps
+from td3_serve._shared.errors import listing
+from td3_serve._shared.observation import Doubles, Floats
 
 
 class ActionChecks:
@@ -18,9 +18,9 @@ class ActionChecks:
         self._usual = np.abs(contract.check_actions).max(initial=0) or np.inf
         self._most = np.maximum(100 * self._usual, 2 * largest_good)
         self._is_open = ~np.isfinite(contract.action_high - contract.action_low)
-        self._tally = Tally(2)
+        self._tally = RowCounts(2)
 
-    def add(self, steps: Steps, actions: Floats, first_row: int) -> None:
+    def add(self, steps: LoggedSteps, actions: Floats, first_row: int) -> None:
         failed = np.isnan(actions[:, 0]) & np.isfinite(steps.observations).all(1) & steps.fresh
         runaway = ((np.abs(actions) > self._most) & self._is_open).any(1)
         self._tally.add(np.stack([failed, runaway], 1), first_row)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._errors import listing
-from td3_serve._observation import Doubles
+from td3_serve._logs.left_out import LeftOut
 from td3_serve._replay.findings import Finding, Rank, counted_rows
-from td3_serve._replay.left_out import LeftOut
-from td3_serve._replay.statistics import Tally
-from td3_serve._replay.steps import Steps
-from td3_serve._ros.layout import Layout
+from td3_serve._replay.statistics import RowCounts
+from td3_serve._replay.steps import LoggedSteps
+from td3_serve._ros.layout import PolicyLayout
 from td3_serve._ros.sampling import Sample, Sampler
+from td3_serve._shared.errors import listing
+from td3_serve._shared.observation import Doubles
 
 if TYPE_CHECKING:
     from td3_serve._ros.bags.bag import Bag
@@ -33,7 +33,7 @@ class BagSource:
 
     def __init__(self, bag: "Bag", contract: _core.Contract, options: BagOptions | None) -> None:
         topics, max_age = options or BagOptions()
-        self._bag, self._contract, self._layout = bag, contract, Layout.of(contract)
+        self._bag, self._contract, self._layout = bag, contract, PolicyLayout.of(contract)
         self._sampler = sampler = Sampler(bag, self._layout, topics)
         self._max_age = self._layout.usual_max_age if max_age is None else max_age
         self.topics = {name: list(map(str, each)) for name, each in sampler.sources.items() if each}
@@ -45,7 +45,7 @@ class BagSource:
         self.notes: list[str] = []
         self.left_out = LeftOut()
         self._stale, self._oldest = (
-            Tally(len(self._layout.terms)),
+            RowCounts(len(self._layout.terms)),
             np.zeros(len(self._layout.terms)),
         )
         self._stale_from = np.full(len(self._oldest), np.inf)
@@ -65,7 +65,7 @@ class BagSource:
         is_compared = sample.sent and sample.time - self._started >= _BLEND
         return sample.action if is_compared else None
 
-    def __iter__(self) -> Iterator[Steps]:
+    def __iter__(self) -> Iterator[LoggedSteps]:
         rows, start, none = 0, math.nan, np.full(len(self.logged_actions), np.nan)
         for piece in self._sampler.pieces():
             ages, sent = np.array([each.ages for each in piece]), list(map(self._sent, piece))
@@ -79,7 +79,7 @@ class BagSource:
             rows += len(piece)
             has_action = np.array([each is not None for each in sent])
             self.compared_rows += int((has_action & ~is_stale.any(1)).sum())
-            yield Steps(
+            yield LoggedSteps(
                 np.array([each.observation for each in piece]),
                 np.array([none if each is None else each for each in sent]),
                 np.array([each.starts for each in piece]),

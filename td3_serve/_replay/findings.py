@@ -1,9 +1,11 @@
 """What a replay reports, and in which order. docs/replay.md states each rule."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
+
+from td3_serve._logs.left_out import LeftOut, describe
 
 
 class Rank(IntEnum):
@@ -40,6 +42,12 @@ class Finding:
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda each: (each.rank, each.begins))
+
+
+def left_out_data(left_out: LeftOut, element: str) -> Iterator[Finding]:
+    for each in left_out.reported():
+        if each["could_be_data"]:
+            yield Finding(element, "left_out", describe(each), rank=Rank.remark)
 
 
 def counted_rows(count: int) -> str:

@@ -4,10 +4,10 @@ from collections import Counter
 
 from td3_serve import _core
 from td3_serve._core import Fault
-from td3_serve._policy import Policy
 from td3_serve._replay.findings import Finding, counted_rows
-from td3_serve._replay.steps import Steps
-from td3_serve._runner import Runner, describe_fault
+from td3_serve._replay.steps import LoggedSteps
+from td3_serve._runtime.policy import Policy
+from td3_serve._runtime.runner import Runner, describe_fault
 
 # NaN and infinity have findings of their own.
 _REPORTED = (Fault.tilted, Fault.observation_beyond_limit, Fault.frozen_observation, Fault.runaway)
@@ -26,7 +26,7 @@ class GuardChecks:
         self._counts: Counter[Fault] = Counter()
         self._onsets: dict[Fault, tuple[int, _core.Status]] = {}
 
-    def add(self, steps: Steps) -> None:
+    def add(self, steps: LoggedSteps) -> None:
         if not (runner := self._runner) or steps.states is not None:  # a recording has its own
             return
         rows = zip(steps.observations, steps.starts_episode, steps.fresh, strict=True)

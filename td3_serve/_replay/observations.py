@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._observation import Doubles
 from td3_serve._replay.findings import Finding, Rank, counted_rows
-from td3_serve._replay.ranges import LIVELY, SMALL, Range
-from td3_serve._replay.statistics import Statistics, Tally
+from td3_serve._replay.ranges import ACTIVE, SMALL, Range
+from td3_serve._replay.statistics import ColumnStatistics, RowCounts
+from td3_serve._shared.observation import Doubles
 
 _LEAST_CONSTANT_ROWS, _LEAST_FROZEN_ROWS = 20, 50
 
 
 class ObservationChecks:
-    def __init__(self, contract: _core.Contract, known_good: Statistics | None) -> None:
-        self.seen, self._known_good = Statistics(contract.observation_size), known_good
+    def __init__(self, contract: _core.Contract, known_good: ColumnStatistics | None) -> None:
+        self.seen, self._known_good = ColumnStatistics(contract.observation_size), known_good
         self._terms = [slice(i, i + 1) for i in range(contract.observation_size)]
         for place in contract.observation_terms.values():
             self._terms[place] = [place] * (place.stop - place.start)
@@ -30,7 +30,7 @@ class ObservationChecks:
             self._reference = Range(low, high, is_sample=True)
         self.ranges = [each for each in (self._reference, self._contract) if each]
         self._space = contract.observation_space_low, contract.observation_space_high
-        self._outside_space = Tally(contract.observation_size)
+        self._outside_space = RowCounts(contract.observation_size)
 
     def add(self, rows: Doubles) -> None:
         for expected in self.ranges:
@@ -50,7 +50,7 @@ class ObservationChecks:
             may_be_command = not self._known_good and (seen.low[term] == seen.high[term]).all()
             rank = Rank.remark if may_be_command else Rank.by_onset
             return Finding(name, "stuck", f"is {seen.low[i]:.6g} on every row", rank=rank)
-        is_lively = 2 * stretches.changes[i] > seen.rows - length
+        is_varying = 2 * stretches.changes[i] > seen.rows - length
         # Not a value that it settled on, and not a limit that it ran into and left again.
         is_sudden = not abs(stretches.entry[i]) < 1e-4 * width
         is_limit = (
@@ -60,7 +60,7 @@ class ObservationChecks:
         )
         if (
             length >= max(_LEAST_FROZEN_ROWS, 4 * usual)
-            and is_lively
+            and is_varying
             and is_sudden
             and not is_limit
         ):
@@ -76,8 +76,8 @@ class ObservationChecks:
         """A robot at rest has many small elements, and an upright one has two in its gravity."""
         term = fills[self._terms[i]]
         term = term[~np.isnan(term)]
-        is_odd = (term < SMALL).all() or 2 * (term >= LIVELY).sum() > len(term) - 1
-        return bool(is_odd and np.nanmedian(fills) >= LIVELY)
+        is_odd = (term < SMALL).all() or 2 * (term >= ACTIVE).sum() > len(term) - 1
+        return bool(is_odd and np.nanmedian(fills) >= ACTIVE)
 
     def _units(self, expected: Range | None, names: Sequence[str]) -> dict[int, Finding]:
         if not expected:
@@ -90,7 +90,7 @@ class ObservationChecks:
         }
         if expected.is_sample:
             return found
-        # One that is far too large makes the others lively, so that the calm ones look small.
+        # One that is far too large makes the others look large, so that the calm ones look small.
         return {i: each for i, each in found.items() if fills[i] > 1} or {
             i: each for i, each in found.items() if self._stands_out_as_small(i, fills)
         }

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from td3_serve._observation import Doubles
 from td3_serve._replay.findings import Finding, Rank
+from td3_serve._shared.observation import Doubles
 
 _LEAST_INTERVALS, _MOST_INTERVALS = 20, 10_000
 # Seconds. Steps that follow each other sooner are taken for those of an unpaced simulation.
@@ -57,7 +57,7 @@ def of_recording(interval: float, period: float, steps_per_period: int) -> Findi
         f"by the clock, the policy ran every {interval:.3g} s, but its period is {period:g} s. "
         f"The loop stepped every {step:.3g} s, and the runner expected "
         f"{period / steps_per_period:g} s: on a robot, set control_period to the loop's period, "
-        f"or mend its pace. {_SIMULATION}"
+        f"or fix its pace. {_SIMULATION}"
     )
     return Finding("runner", "period", detail, rank=Rank.setup)
 

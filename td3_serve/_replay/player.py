@@ -3,19 +3,19 @@
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._observation import Floats
-from td3_serve._policy import Policy
-from td3_serve._replay.steps import Steps
+from td3_serve._replay.steps import LoggedSteps
+from td3_serve._runtime.policy import Policy
+from td3_serve._shared.observation import Floats
 
 
-class Player:
+class Replayer:
     """A row with a fault gets NaN actions, and leaves the memory as it was."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._evaluator = policy, _core.Evaluator(policy._loaded.core)
         self._state = np.zeros(policy.contract.state_size, np.float32)
 
-    def __call__(self, steps: Steps) -> Floats:
+    def __call__(self, steps: LoggedSteps) -> Floats:
         if not self._state.size:
             return np.where(steps.fresh[:, None], self._policy(steps.observations), np.nan)
         size = self._policy.contract.action_size

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from td3_serve._errors import printable
 from td3_serve._replay.findings import Finding
 from td3_serve._replay.observations import ObservationChecks
 from td3_serve._replay.statistics import Envelope
+from td3_serve._shared.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

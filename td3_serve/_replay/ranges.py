@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from td3_serve._observation import Doubles
 from td3_serve._replay.findings import Finding, Rank, counted_rows
-from td3_serve._replay.statistics import Statistics, Tally
+from td3_serve._replay.statistics import ColumnStatistics, RowCounts
+from td3_serve._shared.observation import Doubles
 
 # What a log may have, in the unit that a policy may expect.
 _UNITS = [
@@ -22,7 +22,7 @@ _FACTORS = [(f, f"{a} for {b}") for f, a, b in _UNITS] + [
 ]
 _LEAST_ROWS_FOR_A_SHARE = 50
 # Fills: an element's largest magnitude, over that of its range.
-SMALL, LIVELY = 1 / 30, 0.3
+SMALL, ACTIVE = 1 / 30, 0.3
 
 
 class Range:
@@ -39,7 +39,7 @@ class Range:
         self._reach = np.where(np.isfinite(low) & np.isfinite(high), np.maximum(-low, high), np.nan)
         slack = margin * width + 1e-6 * np.nan_to_num(self._reach)
         self._floor, self._ceiling = low - slack, high + slack
-        self._beyond, self._outside = Tally(len(low)), Tally(len(low))
+        self._beyond, self._outside = RowCounts(len(low)), RowCounts(len(low))
 
     def add(self, rows: Doubles, first_row: int) -> None:
         rows = np.where(np.isfinite(rows), rows, np.nan)
@@ -48,7 +48,7 @@ class Range:
         for misfits, (factor, _) in zip(self._misfits, _FACTORS, strict=True):
             misfits += ((rows < self._floor * factor) | (rows > self._ceiling * factor)).sum(0)
 
-    def _units(self, i: int, seen: Statistics, fill: float) -> str:
+    def _units(self, i: int, seen: ColumnStatistics, fill: float) -> str:
         """The factors that would bring the element inside, if any."""
         fitting = [
             (factor, text)
@@ -60,18 +60,18 @@ class Range:
         fitting.sort(key=lambda each: ("degrees" not in each[1], abs(math.log(fill / each[0]))))
         return ", or ".join(f"{factor:.3g} ({text})" for factor, text in fitting[:2])
 
-    def fills(self, seen: Statistics) -> Doubles:
+    def fills(self, seen: ColumnStatistics) -> Doubles:
         with np.errstate(all="ignore"):
             fills = np.maximum(-seen.low, seen.high) / self._reach
         return np.where(np.isfinite(fills), fills, np.nan)
 
-    def _spans(self, i: int, seen: Statistics) -> str:
+    def _spans(self, i: int, seen: ColumnStatistics) -> str:
         return (
             f"spans {seen.low[i]:.4g} to {seen.high[i]:.4g}, against {self.low[i]:.4g} to "
             f"{self.high[i]:.4g} in {self.whose}"
         )
 
-    def unit(self, i: int, name: str, seen: Statistics, fill: float) -> Finding | None:
+    def unit(self, i: int, name: str, seen: ColumnStatistics, fill: float) -> Finding | None:
         too_large = (
             self._beyond.count[i] > 0 and self._outside.count[i] >= 0.2 * seen.rows and fill > 1
         )
@@ -86,7 +86,7 @@ class Range:
             onset=int(self._beyond.first[i]) + 1 if too_large else None,
         )
 
-    def outside(self, i: int, name: str, seen: Statistics) -> Finding | None:
+    def outside(self, i: int, name: str, seen: ColumnStatistics) -> Finding | None:
         is_often = self._outside.count[i] >= 0.2 * seen.rows and not self.is_sample
         if not (self._beyond.count[i] or (is_often and seen.rows >= _LEAST_ROWS_FOR_A_SHARE)):
             return None

@@ -12,29 +12,30 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve import _core, _recording as recording
+from td3_serve import _core
 from td3_serve._core import Fault
-from td3_serve._errors import UsageError
-from td3_serve._file_kinds import file_kind
-from td3_serve._frame import checksum_of
-from td3_serve._observation import as_floats
+from td3_serve._logs.arrays import open_arrays
+from td3_serve._logs.columns import count_known, match
+from td3_serve._logs.left_out import LeftOut
+from td3_serve._logs.log import NOT_A_LOG, TableLog
+from td3_serve._logs.text import open_text
+from td3_serve._protocol.frame import checksum_of
+from td3_serve._recording import reader as recording
 from td3_serve._replay import pace
-from td3_serve._replay.arrays import open_arrays
 from td3_serve._replay.bag import BagOptions, BagSource
-from td3_serve._replay.columns import count_known, match
 from td3_serve._replay.findings import Finding, Rank
-from td3_serve._replay.left_out import LeftOut
-from td3_serve._replay.log import NOT_A_LOG, Log
-from td3_serve._replay.steps import Steps
-from td3_serve._replay.text import open_text
+from td3_serve._replay.steps import LoggedSteps
 from td3_serve._ros.bags import bag_at, open_bag
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.file_kinds import RECORDING_MAGIC, file_kind
+from td3_serve._shared.observation import as_floats
 
 # The module that unpacks a file, by how the file begins.
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", rb"BZh\d1AY&SY": "bz2", b"\xfd7zXZ\0": "lzma"}
 
 
 class TableSource:
-    def __init__(self, log: Log, contract: _core.Contract) -> None:
+    def __init__(self, log: TableLog, contract: _core.Contract) -> None:
         self._log, self._columns = log, match(log, contract)
         self._contract, self._intervals = contract, pace.Intervals()
         self.carries_memory = contract.state_size > 0
@@ -57,7 +58,7 @@ class TableSource:
         name = self._log.columns[column]
         return pace.of_table(name, self.interval, period, self.carries_memory, agrees)
 
-    def __iter__(self) -> Iterator[Steps]:
+    def __iter__(self) -> Iterator[LoggedSteps]:
         found, last, last_time = self._columns, None, np.nan
         groups = found.observations, list(found.actions.values()), list(found.boundaries)
         clock = [] if found.time is None else [found.time]
@@ -75,7 +76,7 @@ class TableSource:
             for kind, now, then in zip(found.boundaries.values(), marks.T, before.T, strict=True):
                 starts |= {"start": now != 0, "end": then != 0, "number": now != then}[kind]
             last = marks[-1:]
-            yield Steps(as_floats(observations, "the log"), actions, starts)
+            yield LoggedSteps(as_floats(observations, "the log"), actions, starts)
 
 
 def _order(
@@ -148,7 +149,7 @@ class RecordingSource:
             return None
         return pace.of_recording(self.interval, self._header.period, self._header.steps_per_period)
 
-    def __iter__(self) -> Iterator[Steps]:
+    def __iter__(self) -> Iterator[LoggedSteps]:
         checksum = checksum_of(self._contract)
         rows = foreign = 0
         gaps = recording.Gaps(self._header)
@@ -168,7 +169,7 @@ class RecordingSource:
             own = records["checksum"] == checksum
             rows, foreign = rows + len(records), foreign + int((~own).sum())
             if len(records):
-                yield Steps(
+                yield LoggedSteps(
                     np.ascontiguousarray(records["observation"][:, self._inputs]),
                     records["raw_action"][:, self._outputs]
                     .astype(np.float64)
@@ -230,7 +231,7 @@ def open_source(
             start = file.peek(64)[:64]
             if (kind := file_kind(start)) and not kind.is_log:
                 raise UsageError(f"this is {kind.name}, {NOT_A_LOG}")
-            if start.startswith(recording.MAGIC):
+            if start.startswith(RECORDING_MAGIC):
                 yield RecordingSource(file, contract)
             elif start.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
                 yield TableSource(open_arrays(file, start.startswith(b"PK"), stack), contract)

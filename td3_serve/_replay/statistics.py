@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 
 
-class Tally:
+class RowCounts:
     """Per column, how many rows met a condition, and the first that did."""
 
     def __init__(self, size: int) -> None:
@@ -16,7 +16,7 @@ class Tally:
         self.count += met.sum(0)
 
 
-class Stretches:
+class ConstantRuns:
     """Per column, the longest stretch of rows with one value."""
 
     def __init__(self, size: int) -> None:
@@ -54,13 +54,13 @@ class Stretches:
         self._last, self._open_start, self._open_entry = rows[-1], starts[-1], entry(starts[-1])
 
 
-class Statistics:
+class ColumnStatistics:
     """Of finite values; the others are only counted."""
 
     def __init__(self, size: int) -> None:
         self.rows = 0
         self.low, self.high = np.full(size, np.inf), np.full(size, -np.inf)
-        self.non_finite, self.stretches = Tally(size), Stretches(size)
+        self.non_finite, self.stretches = RowCounts(size), ConstantRuns(size)
 
     def add(self, rows: Doubles) -> None:
         finite = np.isfinite(rows)

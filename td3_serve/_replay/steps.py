@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.observation import Doubles, Floats
 
 
 @dataclass(frozen=True)
-class Steps:
+class LoggedSteps:
     observations: Floats
     # The columns of the source's `logged_actions`.
     actions: Doubles

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
 from td3_serve._ros.fields import Field
 from td3_serve._ros.readers import Reader, stamp_of
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 
 if TYPE_CHECKING:
     from td3_serve._ros.bags.bag import Bag

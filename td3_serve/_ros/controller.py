@@ -7,12 +7,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from td3_serve._core import StepWarning
-from td3_serve._observation import Floats
-from td3_serve._options import GuardOptions
-from td3_serve._policy import Policy
-from td3_serve._ros.layout import Layout
+from td3_serve._ros.layout import PolicyLayout
 from td3_serve._ros.sensors import Sensors
-from td3_serve._runner import Runner, describe_fault
+from td3_serve._runtime.options import GuardOptions
+from td3_serve._runtime.policy import Policy
+from td3_serve._runtime.runner import Runner, describe_fault
+from td3_serve._shared.observation import Floats
 
 # So many commands in a row have the safe action before publishing ends.
 _LAST_COMMANDS = 3
@@ -27,14 +27,14 @@ class State(Enum):
     latched = "gives the safe action, or nothing if it was tripped while disabled"
 
 
-class Controller:
+class StateMachine:
     """The services give a reason if they refuse, and otherwise an empty text."""
 
     def __init__(
         self, policy: Policy, sensors: Sensors, max_command: Any, **options: Unpack[GuardOptions]
     ) -> None:
         contract, self._sensors = policy.contract, sensors
-        self._layout, self._max_age = Layout.of(contract), options.get("max_age") or 0
+        self._layout, self._max_age = PolicyLayout.of(contract), options.get("max_age") or 0
         self.runner = Runner(policy, "hold", **options)
         # It tries the first step, since a fault in that would have the safe action sent at once.
         self._trial = Runner(policy, "hold", **options | {"record_steps": 0})

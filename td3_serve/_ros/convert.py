@@ -10,15 +10,15 @@ import numpy as np
 from mcap.writer import Writer
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
-from td3_serve import _recording as recording
 from td3_serve._core import Fault
-from td3_serve._errors import UsageError
-from td3_serve._kinds import implied_kind
-from td3_serve._observation import Floats
-from td3_serve._outputs import Output
-from td3_serve._own_files import MARK
-from td3_serve._recording import Header, Records
+from td3_serve._recording import reader as recording
+from td3_serve._recording.reader import Header, Records
 from td3_serve._ros.readers import ACTION_FIELDS, JOINT_STATE
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.kinds import implied_kind
+from td3_serve._shared.observation import Floats
+from td3_serve._shared.outputs import Output
+from td3_serve._shared.own_files import MARK
 
 _STATUS = "td3_msgs/msg/Status"
 # The fields of a record.

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_serve._ros.layout import ACTION, Layout
+from td3_serve._ros.layout import ACTION, PolicyLayout
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 
 _STEP = r"\.[A-Za-z]\w*|\[\d*:\d*\]|\[\d+(?:,\d+)*\]"
 _FIELD = re.compile(rf"([\w/~-]+)((?:{_STEP})*)(?::(wxyz|xyzw))?", re.ASCII)
@@ -34,7 +34,7 @@ def split_choice(text: str) -> tuple[str, Field]:
     return name.strip(), Field(*found.groups())
 
 
-def parse_choices(texts: Iterable[str], layout: Layout) -> dict[str, list[Field]]:
+def parse_choices(texts: Iterable[str], layout: PolicyLayout) -> dict[str, list[Field]]:
     """From `TERM=TOPIC` texts. A term's joints may come from several topics."""
     names, choices = [*(term.name for term in layout.terms), ACTION], dict[str, list[Field]]()
     for text in texts:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from td3_serve._observation import Doubles
 from td3_serve._ros import rotations
+from td3_serve._shared.observation import Doubles
 
 # How a quaternion that was read as w, x, y, z is put right, by what is wrong with it.
 _MISTAKES = {
@@ -47,11 +47,11 @@ class ImuCheck:
         usable = (seconds > 0) & (seconds < _LONGEST_STEP) & np.isfinite(gyro).all(1)
         usable &= is_known[1:] & is_known[:-1]
         for i, (order, signs) in enumerate([([0, 1, 2, 3], 1), *_MISTAKES.values()]):
-            mended = given[:, order] * signs
-            turn = rotations.product(rotations.inverse(mended[:-1]), mended[1:])[usable]
+            corrected = given[:, order] * signs
+            turn = rotations.product(rotations.inverse(corrected[:-1]), corrected[1:])[usable]
             rates = 2 * np.sign(turn[:, :1]) * turn[:, 1:] / seconds[usable, None]
             self._products[i] += np.sum(rates * gyro[usable])
-            self._uprightness[i] += np.nansum(1 - 2 * np.square(mended[1:, 1:3]).sum(1))
+            self._uprightness[i] += np.nansum(1 - 2 * np.square(corrected[1:, 1:3]).sum(1))
         self._turn_squares += np.square(rates).sum()  # no mistake changes their size
         self._gyro_squares += np.square(gyro[usable]).sum()
         self._count += int(usable.sum())

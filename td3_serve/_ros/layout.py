@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from td3_serve import _core
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 # The name of the actions in `--topic`, and that of an observation which has no terms.
 ACTION, WHOLE = "action", "observation"
 
 
 @dataclass(frozen=True)
-class Term:
+class PolicyTerm:
     name: str
     kind: str
     place: slice
@@ -32,18 +32,20 @@ def terms_of(
     names: Sequence[str] | None,
     kinds: Mapping[str, str],
     quaternions: Mapping[str, str],
-) -> list[Term]:
+) -> list[PolicyTerm]:
     terms = []
     for name, place in (places or {WHOLE: slice(0, size)}).items():
         own = [each.removeprefix(f"{name}.") for each in (names or ())[place]]
         joints = None if all(each.isdigit() or each == name for each in own) else own
-        terms.append(Term(name, kinds.get(name, "unknown"), place, joints, quaternions.get(name)))
+        terms.append(
+            PolicyTerm(name, kinds.get(name, "unknown"), place, joints, quaternions.get(name))
+        )
     return terms
 
 
 @dataclass(frozen=True)
-class Layout:
-    terms: Sequence[Term]
+class PolicyLayout:
+    terms: Sequence[PolicyTerm]
     action_names: Sequence[str] | None
     action_kinds: Sequence[str]
     period: float

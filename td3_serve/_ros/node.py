@@ -16,16 +16,16 @@ from rclpy.executors import SingleThreadedExecutor
 from rclpy.signals import SignalHandlerOptions
 from std_srvs.srv import SetBool, Trigger
 
-from td3_serve._errors import UsageError, printable
-from td3_serve._options import GuardOptions
-from td3_serve._policy import Policy
-from td3_serve._recorder import Recorder
+from td3_serve._recording.recorder import Recorder
 from td3_serve._ros import parameters
-from td3_serve._ros.controller import Controller, State
-from td3_serve._ros.layout import Layout
+from td3_serve._ros.controller import State, StateMachine
+from td3_serve._ros.layout import PolicyLayout
 from td3_serve._ros.publishers import Publishers
 from td3_serve._ros.sensors import Sensors
 from td3_serve._ros.subscriptions import Subscriptions
+from td3_serve._runtime.options import GuardOptions
+from td3_serve._runtime.policy import Policy
+from td3_serve._shared.errors import UsageError, printable
 
 # Seconds between two looks for new publishers, and between two diagnostics without news.
 _DISCOVERY, _REPORT = 0.1, 1.0
@@ -53,7 +53,7 @@ def _declared(node: Any) -> dict[str, Any]:
 
 class PolicyNode:
     def __init__(self, node: Any, policy: Policy, stack: ExitStack) -> None:
-        self._node, layout, values = node, Layout.of(policy.contract), _declared(node)
+        self._node, layout, values = node, PolicyLayout.of(policy.contract), _declared(node)
         sensors = Sensors(
             layout, values["command_timeout"], math.inf if values["use_stamps"] else -1
         )
@@ -65,7 +65,7 @@ class PolicyNode:
         options["max_age"] = values["max_age"] or layout.usual_max_age
         options["action_names"] = self._commands.action_names
         options["record_steps"] = _RECORDED_STEPS * bool(values["record"])
-        self._controller = controller = Controller(
+        self._controller = controller = StateMachine(
             policy, sensors, values["max_command"], **options
         )
         self._commands.add_gains(controller.runner.extras)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError, did_you_mean
 from td3_serve._ros.sensors import COMMAND_TIMEOUT
+from td3_serve._shared.errors import UsageError, did_you_mean
 
 _NUMBER, _NUMBERS = (float, int), (float, int, list)
 # Each one's types, default and description.

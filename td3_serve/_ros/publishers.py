@@ -10,15 +10,15 @@ from sensor_msgs.msg import JointState
 from std_msgs.msg import Float64MultiArray
 
 from td3_serve import _core
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Floats
-from td3_serve._ros.layout import Layout
+from td3_serve._ros.layout import PolicyLayout
 from td3_serve._ros.readers import ACTION_FIELDS, find_joint
 from td3_serve._ros.sensors import Sensors
 from td3_serve._ros.topics import COMMAND_TOPIC
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Floats
 
 
-def _action_order(layout: Layout, joints: Sequence[str]) -> list[int]:
+def _action_order(layout: PolicyLayout, joints: Sequence[str]) -> list[int]:
     """For each command, its action."""
     names, size = layout.action_names or [], len(layout.action_kinds)
     order = [find_joint(str(joint), names) for joint in joints] if joints else list(range(size))
@@ -39,7 +39,9 @@ def _gain_topic(extra: str) -> str:
 class Publishers:
     """Publishes the actions, and before each the gains that go with it."""
 
-    def __init__(self, node: Any, layout: Layout, sensors: Sensors, values: dict[str, Any]) -> None:
+    def __init__(
+        self, node: Any, layout: PolicyLayout, sensors: Sensors, values: dict[str, Any]
+    ) -> None:
         self._node, self._sensors, self._is_named = node, sensors, values["command_type"] != "array"
         order, names = _action_order(layout, values["joints"]), layout.action_names
         self.action_names = [names[i] for i in order] if names else None

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._errors import UsageError
-from td3_serve._kinds import plain_name
-from td3_serve._observation import Doubles
 from td3_serve._ros import rotations
 from td3_serve._ros.fields import Field, follow, numbers_in
-from td3_serve._ros.layout import Layout, Term
+from td3_serve._ros.layout import PolicyLayout, PolicyTerm
 from td3_serve._ros.rotations import StaticFrames
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.kinds import plain_name
+from td3_serve._shared.observation import Doubles
 
 JOINT_STATE, IMU = "sensor_msgs/msg/JointState", "sensor_msgs/msg/Imu"
 TWIST, TWIST_STAMPED = "geometry_msgs/msg/Twist", "geometry_msgs/msg/TwistStamped"
@@ -110,7 +110,7 @@ def _sized(numbers: Sequence[float] | Doubles, *sizes: int) -> tuple[Places, Dou
     return np.arange(len(numbers)), np.asarray(numbers, float)
 
 
-def _orientation(values: list[Any], order: str | None, term: Term) -> tuple[Places, Doubles]:
+def _orientation(values: list[Any], order: str | None, term: PolicyTerm) -> tuple[Places, Doubles]:
     """A quaternion with w first, or the three numbers of the gravity vector itself."""
     numbers = numbers_in(values)
     if len(numbers) == 4 and not hasattr(values[0], "w"):
@@ -133,7 +133,7 @@ def _of_an_imu(message: Any, kind: str, frames: StaticFrames) -> tuple[Places, D
     return _sized(rotations.rotated(mount, numbers), 3)
 
 
-def term_reader(term: Term, field: Field, message_type: str, frames: StaticFrames) -> Reader:
+def term_reader(term: PolicyTerm, field: Field, message_type: str, frames: StaticFrames) -> Reader:
     usual = None if field.path else PATHS.get(term.kind, {}).get(message_type)
     path = field.path or usual or ""
     if message_type == JOINT_STATE and path in (".position", ".velocity", ".effort"):
@@ -166,7 +166,7 @@ def term_reader(term: Term, field: Field, message_type: str, frames: StaticFrame
     return read
 
 
-def action_reader(layout: Layout, field: Field, message_type: str) -> Reader:
+def action_reader(layout: PolicyLayout, field: Field, message_type: str) -> Reader:
     size = len(layout.action_kinds)
     is_named = field.path in ("", ".position", ".velocity", ".effort")
     if message_type in (JOINT_STATE, TRAJECTORY) and is_named:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 
 # A chain of fixed frames is followed up to the robot's base, and never into the world.
 _BASES = {"base_link", "base", "base_footprint", "trunk", "pelvis", "body"}

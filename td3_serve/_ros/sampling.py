@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles, Floats
 from td3_serve._ros.commands import Commands
 from td3_serve._ros.fields import parse_choices
 from td3_serve._ros.imu_check import ImuCheck
-from td3_serve._ros.layout import ACTION, Layout
+from td3_serve._ros.layout import ACTION, PolicyLayout
 from td3_serve._ros.readers import IMU, STATIC_FRAMES, action_reader, expect_by_name
 from td3_serve._ros.sensors import Sensors
 from td3_serve._ros.topics import TopicChoice
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles, Floats
 
 if TYPE_CHECKING:
     from td3_serve._ros.bags.bag import Bag
@@ -71,7 +71,7 @@ def topic_choice(bag: "Bag") -> TopicChoice:
 class Sampler:
     """Where commands come at the policy's pace, it samples when the controller did."""
 
-    def __init__(self, bag: "Bag", layout: Layout, choices: Iterable[str]) -> None:
+    def __init__(self, bag: "Bag", layout: PolicyLayout, choices: Iterable[str]) -> None:
         self._bag, self._layout = bag, layout
         self._sensors = Sensors(layout, most_lag=_MOST_LAG, decode=bag.decode)
         chosen, choice = parse_choices(choices, layout), topic_choice(bag)

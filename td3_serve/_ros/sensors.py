@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles, Floats
 from td3_serve._ros import rotations
 from td3_serve._ros.fields import Field
-from td3_serve._ros.layout import Layout, Term
+from td3_serve._ros.layout import PolicyLayout, PolicyTerm
 from td3_serve._ros.readers import (
     JointReader,
     Reader,
@@ -21,6 +19,8 @@ from td3_serve._ros.readers import (
     stamp_of,
     term_reader,
 )
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles, Floats
 
 # Seconds after which a velocity command becomes zero, as in ros2_controllers' drives.
 COMMAND_TIMEOUT = 0.5
@@ -31,7 +31,7 @@ _CONTEST = 3.0
 
 @dataclass
 class _Latest:
-    term: Term
+    term: PolicyTerm
     # Gravity has room for a quaternion, with w first.
     values: Doubles
     # When each was measured. Minus infinity if it has never come.
@@ -58,7 +58,7 @@ class Sensors:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: PolicyLayout,
         command_timeout: float = COMMAND_TIMEOUT,
         most_lag: float = math.inf,
         decode: Callable[[str, Any], Any] = lambda _, message: message,
@@ -79,7 +79,7 @@ class Sensors:
         self.late_command = ""
         self._now = -math.inf
 
-    def bind(self, term: Term, source: Field, message_type: str) -> None:
+    def bind(self, term: PolicyTerm, source: Field, message_type: str) -> None:
         latest = self._latest[term.name]
         latest.readers[source] = reader = term_reader(term, source, message_type, self.frames)
         expect_by_name(term.name, latest.readers.values())
@@ -139,7 +139,7 @@ class Sensors:
         for topic, waiting in self._waiting.items():
             self._waiting[topic] = deque((e for e in waiting if e[0] <= now), _MOST_WAITING)
 
-    def is_contested(self, term: Term) -> bool:
+    def is_contested(self, term: PolicyTerm) -> bool:
         return self._now - self._latest[term.name].takeovers[0] < _CONTEST
 
     def sample(self, now: float, until: float = math.inf) -> tuple[Floats, Doubles]:
@@ -166,7 +166,7 @@ class Sensors:
         with np.errstate(over="ignore"):
             return observation.astype(np.float32), ages
 
-    def timed(self, term: Term) -> Doubles:
+    def timed(self, term: PolicyTerm) -> Doubles:
         """When a term was measured, and then its values: gravity's quaternion, or else NaN."""
         latest = self._latest[term.name]
         is_known = latest.is_quaternion or term.kind != "gravity"
@@ -177,7 +177,7 @@ class Sensors:
         readers = (reader for users in self._by_topic.values() for _, _, reader in users)
         return list({n: 0 for each in readers if isinstance(each, JointReader) for n in each.seen})
 
-    def problem(self, term: Term) -> str:
+    def problem(self, term: PolicyTerm) -> str:
         """Why messages that have come do not give the term, or nothing."""
         latest, seen = self._latest[term.name], self.joints_seen()
         sources = " and ".join(map(str, latest.readers))

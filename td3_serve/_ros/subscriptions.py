@@ -7,24 +7,26 @@ from typing import Any
 
 from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
 
-from td3_serve._errors import UsageError, listing
 from td3_serve._ros.fields import Field, parse_choices
-from td3_serve._ros.layout import ACTION, Layout, Term
+from td3_serve._ros.layout import ACTION, PolicyLayout, PolicyTerm
 from td3_serve._ros.readers import JOINT_STATE
 from td3_serve._ros.sensors import Sensors
 from td3_serve._ros.topics import COMMAND_TOPIC, USUAL_TOPICS, without_a_kind
+from td3_serve._shared.errors import UsageError, listing
 
 
 class Subscriptions:
     """A topic's type is its publisher's, so a term is bound once that has been discovered."""
 
-    def __init__(self, node: Any, layout: Layout, sensors: Sensors, choices: Sequence[str]) -> None:
+    def __init__(
+        self, node: Any, layout: PolicyLayout, sensors: Sensors, choices: Sequence[str]
+    ) -> None:
         self._node, self._sensors = node, sensors
         chosen = parse_choices(choices, layout)
         if ACTION in chosen.keys() - {term.name for term in layout.terms}:
             raise UsageError(f"to publish elsewhere, remap: -r {COMMAND_TOPIC}:=TOPIC")
         # By the topic's resolved name. Only the name as given may be remapped again.
-        self.waiting: dict[str, list[tuple[Term, Field]]] = {}
+        self.waiting: dict[str, list[tuple[PolicyTerm, Field]]] = {}
         self._given: dict[str, str] = {}
         self._frames_topic = node.resolve_topic_name("/tf_static")
         for term in layout.terms:

@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 
-from td3_serve._errors import UsageError, did_you_mean, listing
 from td3_serve._ros.fields import Field
-from td3_serve._ros.layout import ACTION, Layout, Term
+from td3_serve._ros.layout import ACTION, PolicyLayout, PolicyTerm
 from td3_serve._ros.readers import (
     JOINT_STATE,
     PATHS,
@@ -15,6 +14,7 @@ from td3_serve._ros.readers import (
     TWIST_STAMPED,
     find_joint,
 )
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 
 # By kind. The node subscribes to these, and in a bag they settle a choice.
 USUAL_TOPICS = {
@@ -29,7 +29,7 @@ COMMAND_TOPIC = "joint_commands"
 _OF_COMMANDS = re.compile(r"cmd|command|target|desired|setpoint|goal|reference|action|teleop|joy")
 
 
-def without_a_kind(term: Term) -> UsageError:
+def without_a_kind(term: PolicyTerm) -> UsageError:
     return UsageError(
         f"the term {term.name!r} has no kind, so its topic is not known. Give it a `kind` in the "
         f"spec, or name its field as {term.name}=TOPIC.FIELD"
@@ -82,13 +82,13 @@ class TopicChoice:
         """A TwistStamped is just as often a measured velocity, so its name has to say so."""
         return self.candidates([TWIST, TWIST_STAMPED], True) or self.candidates([TWIST], False)
 
-    def _candidates_for(self, term: Term) -> list[str]:
+    def _candidates_for(self, term: PolicyTerm) -> list[str]:
         if term.kind == "velocity_command":
             return self.velocity_commands()
         measured = (kind for kind in PATHS[term.kind] if kind not in (TWIST, TWIST_STAMPED))
         return next(filter(None, (self.candidates([kind], False) for kind in measured)), [])
 
-    def for_term(self, term: Term) -> list[Field]:
+    def for_term(self, term: PolicyTerm) -> list[Field]:
         """Empty for a velocity command that was never sent."""
         if term.kind not in PATHS:
             raise without_a_kind(term)
@@ -106,7 +106,7 @@ class TopicChoice:
             )
         return self.one_of(topics, term.name, USUAL_TOPICS[term.kind])
 
-    def for_actions(self, layout: Layout) -> list[Field]:
+    def for_actions(self, layout: PolicyLayout) -> list[Field]:
         """Only where joints are named: an array's order is not known."""
         joints = layout.action_names or ()
         shares = self._with_joints(self.candidates([JOINT_STATE, TRAJECTORY], True), joints)

@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from td3_serve._address import Address
-from td3_serve._errors import UsageError
-from td3_serve._tokens import VARIABLE
+from td3_serve._protocol.address import Address
+from td3_serve._protocol.tokens import VARIABLE
+from td3_serve._shared.errors import UsageError
 
 _BACKLOG = 1024
 

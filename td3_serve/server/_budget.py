@@ -2,12 +2,12 @@
 
 import threading
 
-from td3_serve._limits import Limits
+from td3_serve._protocol.limits import Limits
 
 _LEAST_BYTES, _LEAST_BODIES = 128 << 20, 4
 
 
-class Budget:
+class MemoryBudget:
     """Any thread may use it."""
 
     def __init__(self, limits: Limits) -> None:

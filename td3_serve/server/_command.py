@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from td3_serve._errors import PolicyError, printable
+from td3_serve._shared.errors import PolicyError, printable
 from td3_serve.server._log import log
 from td3_serve.server._server import Server
 

@@ -8,13 +8,13 @@ import time
 from contextlib import suppress
 
 from td3_serve import _core
-from td3_serve._address import Address, is_trusted_peer
 from td3_serve._core import ProtocolError
-from td3_serve._errors import PolicyError
-from td3_serve._frame import Frame, Kind
-from td3_serve._tokens import admits
-from td3_serve.server._catalog import Model, Version
+from td3_serve._protocol.address import Address, is_trusted_peer
+from td3_serve._protocol.frame import Frame, Kind
+from td3_serve._protocol.tokens import admits
+from td3_serve._shared.errors import PolicyError
 from td3_serve.server._log import log
+from td3_serve.server._repository import Model, Version
 from td3_serve.server._service import Service
 
 _HELLO_SECONDS = 5.0
@@ -75,7 +75,7 @@ class _Conversation:
             raise ProtocolError("a hello must hold a JSON object") from None
         if not (is_local or admits(service.token, token)):
             raise ProtocolError("the token is wrong or missing")
-        return service.catalog.find(name)
+        return service.repository.find(name)
 
     def _serve(self, model: Model) -> None:
         limits, statistics = self._service.limits, model.statistics[self._transport]

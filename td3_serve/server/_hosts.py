@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from td3_serve._address import DEFAULT_PORTS
-from td3_serve._errors import UsageError
+from td3_serve._protocol.address import DEFAULT_PORTS
+from td3_serve._shared.errors import UsageError
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w-]+(?:\.[\w-]+)*)\.?)(?::([0-9]{0,5}))?")
 

@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from typing import Self
 
 from td3_serve import _core
-from td3_serve._address import DEFAULT_URL, Address
-from td3_serve._errors import PolicyError, UsageError
-from td3_serve._limits import Limits
-from td3_serve._policy import Policy
-from td3_serve._tokens import choose_token
+from td3_serve._protocol.address import DEFAULT_URL, Address
+from td3_serve._protocol.limits import Limits
+from td3_serve._protocol.tokens import choose_token
+from td3_serve._runtime.policy import Policy
+from td3_serve._shared.errors import PolicyError, UsageError
 from td3_serve.server._binding import bound
-from td3_serve.server._budget import Budget
-from td3_serve.server._catalog import Catalog, Sources
+from td3_serve.server._budget import MemoryBudget
 from td3_serve.server._frames import FrameListener
 from td3_serve.server._hosts import allowed_names
+from td3_serve.server._repository import ModelRepository, Sources
 from td3_serve.server._service import Service
 
 File = str | os.PathLike[str] | None
@@ -58,12 +58,12 @@ class Server:
         # A spinning thread's client spins too.
         spinners = _core.Spinners(max(1, len(os.sched_getaffinity(0)) // 2)) if spin else None
         self._service = service = Service(
-            Catalog(policies),
+            ModelRepository(policies),
             limits,
             choose_token(token),
             spinners,
             allowed_names(allow_host),
-            Budget(limits),
+            MemoryBudget(limits),
         )
         with ExitStack() as cleanup:
             protected = insecure or service.token is not None
@@ -78,7 +78,9 @@ class Server:
                     service.listeners.append(FrameListener(listening, address, service))
             if watch:
                 stop = threading.Event()
-                watcher = threading.Thread(target=service.catalog.watch, args=(stop,), daemon=True)
+                watcher = threading.Thread(
+                    target=service.repository.watch, args=(stop,), daemon=True
+                )
                 watcher.start()
                 cleanup.callback(watcher.join)
                 cleanup.callback(stop.set)
@@ -93,14 +95,14 @@ class Server:
     @property
     def policies(self) -> dict[str, Policy]:
         """By name, those that are being served now."""
-        return {model.name: model.current.policy for model in self._service.catalog}
+        return {model.name: model.current.policy for model in self._service.repository}
 
     def reload(self) -> None:
         """Reads each file again, and swaps in those that have changed.
 
         Where a file cannot take over, its old policy keeps serving, and PolicyError says why.
         """
-        if failures := [why for model in self._service.catalog if (why := model.reload())]:
+        if failures := [why for model in self._service.repository if (why := model.reload())]:
             raise PolicyError("; ".join(failures))
 
     def close(self) -> None:

@@ -5,20 +5,20 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from td3_serve import _core
-from td3_serve._address import Address
-from td3_serve._limits import Limits
-from td3_serve.server._budget import Budget
-from td3_serve.server._catalog import Catalog
+from td3_serve._protocol.address import Address
+from td3_serve._protocol.limits import Limits
+from td3_serve.server._budget import MemoryBudget
+from td3_serve.server._repository import ModelRepository
 
 
 @dataclass(frozen=True)
 class Service:
-    catalog: Catalog
+    repository: ModelRepository
     limits: Limits
     token: str | None = field(repr=False)
     spinners: _core.Spinners | None
     allowed_hosts: frozenset[str]
-    budget: Budget
+    budget: MemoryBudget
     stopping: _core.Flag = field(default_factory=_core.Flag)
     listeners: list["Listener"] = field(default_factory=list)
     # Requests and connections that were turned away, by transport.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from td3_serve._errors import listing
+from td3_serve._shared.errors import listing
 from td3_train._actor.trained import TrainedActor
 from td3_train._data.findings import outliers
 from td3_train._data.scales import are_well_scaled, poorly_scaled
@@ -57,7 +57,7 @@ def _likely_cause(trained: TrainedActor, is_at_bounds: bool) -> str:
     config, scaling, interface = trained.config, trained.scaling, trained.interface
     lowest, highest = scaling.statistics.rewards
     if found := outliers(scaling, interface.stored_observations.labels):
-        return f"The likely cause is that {found[-1].text}. Mend the env, and train anew"
+        return f"The likely cause is that {found[-1].text}. Fix the env, and train anew"
     if scaling.statistics.is_constant[: interface.actor_observations.size].all():
         return "The likely cause is that none of its observations has ever changed"
     if config.normalize_observations is False and (names := _unscaled(trained, scaling)):

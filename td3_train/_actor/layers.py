@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._arrays import Device, Rows, device_of
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Floats
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Floats
 from td3_train._actor.actor import Actor, Inputs, dense_layers
 from td3_train._actor.layers import Activation, Linear
 from td3_train._config.schema import DESCRIPTIVE, Config

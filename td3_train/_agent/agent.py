@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import Space
 
-from td3_serve import _tensors as tensors
-from td3_serve._errors import UsageError
+from td3_serve._runtime import tensors
+from td3_serve._shared.errors import UsageError
 from td3_train._actor.trained import TrainedActor, chosen_actor
 from td3_train._agent.actor_state import ActorState
 from td3_train._agent.state import AgentState

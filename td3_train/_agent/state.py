@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._actor.actor import Actor
 from td3_train._actor.history import History
 from td3_train._actor.layers import Linear
 from td3_train._actor.trained import ACTORS, RECENT_INPUTS, TrainedActor, describe, read_interface
-from td3_train._agent.reviewer import Reviewer
+from td3_train._agent.scale_monitor import ScaleMonitor
 from td3_train._arrays import HOST, Indices, Rows, device_of, gpu
 from td3_train._collect.exploration import Explorer
 from td3_train._config.schema import Config, first_update, warmup
@@ -64,7 +64,9 @@ class AgentState:
         sizes = experience.inputs.size, experience.critic_input_size, interface.actions.size
         self.learner = Learner(*sizes, config, self.device)
         self.executor = _executor_for(config, interface, is_on_gpu)(self.learner, experience)
-        self.reviewer = Reviewer(experience, self.learner, interface.stored_observations.labels)
+        self.scale_monitor = ScaleMonitor(
+            experience, self.learner, interface.stored_observations.labels
+        )
         self.steps = self.logged = 0
         # The steps after which an evaluation's episode ends, or 0.
         self.time_limit = 0 if config.max_episode_steps == "auto" else config.max_episode_steps
@@ -215,7 +217,7 @@ class AgentState:
             self._updates_owed += self.config.updates_per_step * min(self._last_batch, learning)
         is_first = not self.learner.updates and self._updates_owed > 1 - 1e-9
         if is_first or self.experience.scaling.is_due:
-            self.reviewer.review(self.steps, is_learning)
+            self.scale_monitor.review(self.steps, is_learning)
         if not is_learning:
             return None
         before = self.learner.updates
@@ -228,7 +230,7 @@ class AgentState:
         if not len(self.experience.buffer):
             raise UsageError("an offline run learns from logged data, and there is none yet")
         if not self.learner.updates or self.experience.scaling.is_due:
-            self.reviewer.review(self.steps, True)
+            self.scale_monitor.review(self.steps, True)
         self.executor.update(self.random)
         self.steps += 1
         return self._losses()
@@ -255,7 +257,7 @@ class AgentState:
         }
         rows = np.hstack([fields[name] for name in experience.buffer.columns])
         if experience.scaling.is_due or not self.learner.updates:
-            self.reviewer.review(self.steps, True, rows)
+            self.scale_monitor.review(self.steps, True, rows)
         experience.count_single_steps(batch)
         self.executor.learn(rows, self.random)
         return self._losses()

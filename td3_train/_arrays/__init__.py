@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from td3_serve import _devices as devices
-from td3_serve._observation import as_floats
+from td3_serve._runtime import devices
+from td3_serve._shared.observation import as_floats
 
 # A NumPy array or a tensor, with a row for each env or transition.
 Rows: TypeAlias = Any
@@ -35,7 +35,7 @@ class Device:
         """Here and in float32, from whatever an env or a caller gives."""
         if devices.gpu_holding(values) is None:
             return as_floats(values, what)
-        from td3_serve._tensors import as_tensor
+        from td3_serve._runtime.tensors import as_tensor
 
         return self.put(as_tensor(values, what))
 
@@ -79,7 +79,7 @@ def device_for(array: Any) -> Device:
     """Where to work on an array of any library: on its GPU, or else on the host."""
     if devices.gpu_holding(array) is None:
         return HOST
-    from td3_serve._tensors import as_tensor
+    from td3_serve._runtime.tensors import as_tensor
 
     return device_of(as_tensor(array, "the observation"))
 

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from td3_serve._errors import UsageError
-from td3_serve._tensors import as_tensor
+from td3_serve._runtime.tensors import as_tensor
+from td3_serve._shared.errors import UsageError
 from td3_train._arrays import HOST, Device
 from td3_train._reporter import say
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import gymnasium
 
 from td3_serve import Client, Policy, Runner
-from td3_serve._bench import measure
-from td3_serve._display import show_latency
-from td3_serve._outputs import Output
+from td3_serve._bench.latency import measure
+from td3_serve._cli.display import show_latency
+from td3_serve._shared.outputs import Output
 from td3_serve.server import Server
 from td3_train._envs.make import batch_of
 from td3_train._envs.spaces import Observations, Reader

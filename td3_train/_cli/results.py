@@ -15,7 +15,7 @@ from td3_serve._cli.app import (
     app,
     print_json,
 )
-from td3_serve._errors import UsageError, printable
+from td3_serve._shared.errors import UsageError, printable
 from td3_train._cli.options import ENV_HELP, ActorOption, CheckpointOption, Source, results_only
 from td3_train._numbers import rounded
 

@@ -14,11 +14,11 @@ from td3_serve._cli.app import (
     offering,
     print_json,
 )
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.streams import lossy
 from td3_train._cli.options import ENV_HELP, results_only
 from td3_train._config.presets import PRESETS
 from td3_train._numbers import rounded
-from td3_train._streams import lossy
 
 # Those that `train` and `sweep` share.
 EnvArgument = Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)]
@@ -230,5 +230,5 @@ def sweep(
         print(summary.as_table(found))
     if found.best_run is None:
         raise UsageError(
-            "every trial failed. Mend the cause, and give the command again with --resume"
+            "every trial failed. Fix the cause, and give the command again with --resume"
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._cluster.session import is_private, session_folder, this_node
 from td3_train._cluster.tasks import result_of
 from td3_train._envs.make import split_file

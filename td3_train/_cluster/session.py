@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import ray
 from ray._private import node, ray_constants, services, utils
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 # A resource that marks a Ray which no other node can join.
 _PRIVATE = "td3_private"
@@ -156,7 +156,7 @@ def is_private() -> bool:
     return _PRIVATE in ray.cluster_resources()
 
 
-def expect_room(bundles: list[dict[str, float]], owner: str, mend: str) -> None:
+def expect_room(bundles: list[dict[str, float]], owner: str, remedy: str) -> None:
     """Ray would wait without end. That may be right on a cluster that can grow."""
     nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
     for kind in ("CPU", "GPU"):
@@ -167,7 +167,7 @@ def expect_room(bundles: list[dict[str, float]], owner: str, mend: str) -> None:
                 f"{max(offers):g} on one node"
             )
             if is_private():
-                raise UsageError(f"{message}. Lower {mend}")
+                raise UsageError(f"{message}. Lower {remedy}")
             warnings.warn(f"{message}. What does not fit waits for more to join", stacklevel=1)
 
 

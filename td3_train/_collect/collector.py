@@ -8,7 +8,7 @@ import numpy as np
 from td3_train._actor.actor import ActorController
 from td3_train._arrays import HOST, Indices, Rows
 from td3_train._collect.delay import DelayLine
-from td3_train._collect.trace import Trace
+from td3_train._collect.trace import EpisodeActions
 from td3_train._config.schema import Config
 from td3_train._envs.batch import EnvBatch, Steps
 from td3_train._envs.interface import Interface
@@ -43,7 +43,7 @@ class Collector:
         # The steps after which an episode is truncated, or 0; and how many each has had under it.
         self.time_limit, self._ages = 0, np.zeros(envs.count, np.intp)
         self._keeps_traces = keeps_traces and isinstance(envs, SingleEnvs)
-        self._traces: dict[int, Trace] = {}
+        self._traces: dict[int, EpisodeActions] = {}
         # An evaluation that takes some of the envs' next episodes, since it has no envs of its own.
         self.guest: tuple[Episodes, ActorController] | None = None
 
@@ -51,7 +51,7 @@ class Collector:
         self._starts += 1
         self._ages[env if isinstance(self.envs, SingleEnvs) else slice(None)] = 0
         if self._keeps_traces:
-            self._traces[env] = Trace(self._starts, [], [])
+            self._traces[env] = EpisodeActions(self._starts, [], [])
         return derived_seed(self._seed, self._starts)
 
     def collect(self, most: int) -> list[Steps]:
@@ -144,7 +144,7 @@ class Collector:
             return  # without the actions that were under way, the episodes start again
         for env, number in state["traces"] if self._keeps_traces else ():
             actions, prints = (checkpoint[f"trace.{env}.{n}"] for n in ("actions", "fingerprints"))
-            self._traces[env] = Trace(number, list(actions), prints.tolist())
+            self._traces[env] = EpisodeActions(number, list(actions), prints.tolist())
 
     def resume(self) -> list[int]:
         """After `restore`. Gives the envs that are back in mid-episode."""

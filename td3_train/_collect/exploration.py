@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._actor.actor import Inputs, log_deviations
 from td3_train._arrays import HOST, Indices, Rows, device_of, with_rows
-from td3_train._collect.holding import Holding
+from td3_train._collect.holding import ActionRepeat
 from td3_train._config.schema import Config
 from td3_train._data.noise import noise_deviations
 from td3_train._envs.interface import Interface
@@ -31,7 +31,7 @@ class Explorer:
         self._noise, self._turns = np.zeros((0, interface.actions.size)), np.zeros(0, np.intp)
         sizes = self._frame_size, interface.actions.size
         self._holding = (
-            Holding(config.warmup_hold, *sizes, random) if config.warmup_hold > 1 else None
+            ActionRepeat(config.warmup_hold, *sizes, random) if config.warmup_hold > 1 else None
         )
 
     def reserve(self, count: int) -> None:

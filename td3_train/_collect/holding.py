@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import Indices, with_rows
 
 # No action is held before so many steps have shown how slow the plant is.
 _FEWEST = 100
 
 
-class Holding:
+class ActionRepeat:
     """An action is kept for k steps with a chance as 1 / k, and for less than the time constant.
 
     A quick plant gains nothing from longer ones, and loses much: they throw HalfCheetah on its

@@ -21,7 +21,7 @@ def _fingerprint(observation: NDArray[Any], reward: float = 0.0) -> int:
 
 
 @dataclass
-class Trace:
+class EpisodeActions:
     # Of the episode, which gives its seed.
     number: int
     actions: list[NDArray[Any]]

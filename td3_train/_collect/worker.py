@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from td3_serve._errors import Td3Error, UsageError
+from td3_serve._shared.errors import Td3Error, UsageError
 from td3_train._actor.actor import Actor, ActorController
 from td3_train._arrays import HOST, Indices, Rows
 from td3_train._cluster.env_package import EnvPackage
@@ -74,7 +74,7 @@ class Worker:
         self._package, self._seed = package, seed
         self._explorer = Explorer(config, interface, np.random.default_rng(seed))
         self._closing = ExitStack()
-        self._judges: EnvBatch | None = None
+        self._eval_envs: EnvBatch | None = None
         # There are none during the warm-up.
         self._actors: Sequence[Actor] = ()
         self._has_gap = False
@@ -104,7 +104,9 @@ class Worker:
         try:
             if self._failure:
                 return self._failure
-            envs = self._judges = self._judges or self._open(min(episodes, self._config.num_envs))
+            envs = self._eval_envs = self._eval_envs or self._open(
+                min(episodes, self._config.num_envs)
+            )
             if share_a_robot(envs.env, self._collector.envs.env):
                 self._give_up_episodes()
             return Episodes(episodes, max_steps, time_limit).run(

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from td3_serve._errors import Td3Error
+from td3_serve._shared.errors import Td3Error
 from td3_train._actor.actor import Actor
 from td3_train._actor.trained import ACTORS
 from td3_train._agent.state import AgentState

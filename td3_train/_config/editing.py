@@ -8,8 +8,8 @@ from typing import Any
 
 import tomli_w
 
-from td3_serve._files import write_atomically
-from td3_serve._text import as_text
+from td3_serve._shared.files import write_atomically
+from td3_serve._shared.text import as_text
 from td3_train._config.schema import Config
 from td3_train._config.settings import merge, to_toml
 

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 from td3_train._config import version1
 from td3_train._config.presets import LEARNING_STARTS_IN_BATCHES, PRESETS
 from td3_train._config.schema import (

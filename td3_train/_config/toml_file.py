@@ -6,8 +6,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from td3_serve._errors import UsageError
-from td3_serve._text import UNDECODED, as_text
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.text import UNDECODED, as_text
 
 _MAX_CHARACTERS = 1 << 20
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._kinds import implied_kind
 from td3_serve._ros.bags import open_bag
 from td3_serve._ros.commands import Commands
 from td3_serve._ros.fields import Field, split_choice
-from td3_serve._ros.layout import ACTION, Layout, terms_of
+from td3_serve._ros.layout import ACTION, PolicyLayout, terms_of
 from td3_serve._ros.readers import ACTION_FIELDS, IMU, JOINT_STATE, TRAJECTORY, JointReader
 from td3_serve._ros.sampling import Sample, Sampler, topic_choice
 from td3_serve._ros.topics import COMMAND_TOPIC, TopicChoice
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.kinds import implied_kind
 from td3_train._data.recordings import Reward, expect_the_envs_units, with_rewards
 from td3_train._envs.interface import EnvFacts, Interface
 
@@ -59,17 +59,17 @@ def described(path: Path, topics: Sequence[str]) -> tuple[tuple[Any, Any], EnvFa
     return (spaces.Dict(boxes), spaces.Box(-np.inf, np.inf, (len(joints),))), facts
 
 
-def _layout(interface: Interface) -> Layout:
+def _layout(interface: Interface) -> PolicyLayout:
     observations, actions = interface.exported.stored_observations, interface.exported.actions
     if not interface.period:
         raise UsageError("the env has no period to sample it at. Give the setting period")
     kinds = {name: implied_kind(name, size) for name, size in observations.terms}
     terms = terms_of(observations.places, observations.size, observations.names, kinds, {})
     action_kinds = actions.kinds or ["unknown"] * actions.size
-    return Layout(terms, actions.names, action_kinds, interface.period)
+    return PolicyLayout(terms, actions.names, action_kinds, interface.period)
 
 
-def _columns(piece: list[Sample], layout: Layout) -> Iterator[Any]:
+def _columns(piece: list[Sample], layout: PolicyLayout) -> Iterator[Any]:
     none = np.full(len(layout.action_kinds), np.nan)
     yield np.array([each.observation for each in piece])
     yield np.array([each.action if each.sent else none for each in piece])

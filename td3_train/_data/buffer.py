@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._arrays import HOST, Device, Indices, Rows, device_of
 
 # Rows of transitions, by the names of their fields. Each is a matrix of float32.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._arrays import Flags
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Floats, as_floats
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Floats, as_floats
 from td3_train._arrays import HOST
 from td3_train._envs.batch import Steps
 from td3_train._envs.interface import Interface

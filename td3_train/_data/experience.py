@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._actor.actor import Inputs
 from td3_train._actor.history import History
 from td3_train._actor.normalizer import Normalizer

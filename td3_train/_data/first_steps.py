@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._arrays import HOST, Indices, Rows, device_of
 from td3_train._envs.batch import Steps
 

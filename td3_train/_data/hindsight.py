@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._arrays import HOST, Flags, Indices
 from td3_train._config.schema import Config
 from td3_train._data.buffer import Fields

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_serve._observation import Floats
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
+from td3_serve._shared.observation import Floats
 from td3_train._config.schema import Config
 from td3_train._envs.interface import Interface
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import Indices
 
 # With fewer values, the next may well be much larger, and only a gross one counts.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from td3_serve import Fault, read_recording
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Floats
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Floats
 from td3_train._envs.interface import EnvFacts, Interface
 from td3_train._envs.make import describe_failure
 from td3_train._envs.spaces import Observations

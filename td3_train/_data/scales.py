@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import Flags
 
 # In a task with so few elements, each of them matters.
@@ -14,13 +14,13 @@ def poorly_scaled(
 ) -> Flags:
     """`moving` is the share of the steps on which an element is away from its median."""
     is_large = (abs(mean) > slack * np.maximum(2, 1.5 * deviation)) | (deviation > 12 * slack)
-    is_small, is_lively = width < 0.2 / slack, moving > 0.1
-    if is_lively.any():
-        least = np.where(np.median(deviation[is_lively]) < 0.2 / slack, 0.2, 0)
-        if np.count_nonzero(is_lively) <= _FEW:
-            uneven = np.maximum(deviation[is_lively].max() / 10, abs(mean) / 4)
+    is_small, is_varying = width < 0.2 / slack, moving > 0.1
+    if is_varying.any():
+        least = np.where(np.median(deviation[is_varying]) < 0.2 / slack, 0.2, 0)
+        if np.count_nonzero(is_varying) <= _FEW:
+            uneven = np.maximum(deviation[is_varying].max() / 10, abs(mean) / 4)
             least = np.maximum(least, uneven * (slack == 1))
-        is_small |= is_lively & (deviation < least / slack)
+        is_small |= is_varying & (deviation < least / slack)
     return is_large | ((moving > 0) & is_small)
 
 

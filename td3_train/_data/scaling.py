@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import Flags, Indices
 from td3_train._config.schema import Config

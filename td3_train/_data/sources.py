@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from td3_serve._errors import UsageError
-from td3_serve._libraries import require
-from td3_serve._recording import MAGIC
 from td3_serve._ros.bags import bag_at
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.file_kinds import RECORDING_MAGIC
+from td3_serve._shared.libraries import require
 from td3_train._arrays import HOST
 from td3_train._data import bags, data_checks
 from td3_train._data.datasets import is_column, read_transitions
@@ -149,7 +149,7 @@ def read_log(source: Path, topics: Sequence[str] = (), has_env: bool = True) -> 
             return Log(source, {}, spaces, facts, partial(bags.transitions, bag, topics), True)
         with source.open("rb") as file:
             start = file.read(8)
-        if start == MAGIC:
+        if start == RECORDING_MAGIC:
             arrays, facts = recorded_transitions(source)
             return Log(source, arrays, None, facts, partial(with_rewards, arrays, facts), True)
         # An HDF5 file may begin with a block of the user's own.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._arrays import HOST, Flags, Rows, device_of
 from td3_train._config.schema import Config
 

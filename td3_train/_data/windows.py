@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import HOST, Flags, Indices, Rows, device_of, with_rows
 from td3_train._data.buffer import Fields, ReplayBuffer
 

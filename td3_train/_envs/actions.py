@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import DTypeLike, NDArray
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._arrays import Device, Rows, device_of
 from td3_train._config.schema import ActionKind, Config
 from td3_train._envs.spaces import LARGEST_BOUND, element_names
-from td3_train._envs.terms import Term, by_element, names_by_element, nested, terms_of
+from td3_train._envs.terms import SpaceTerm, by_element, names_by_element, nested, terms_of
 
 _RECIPE = (
     "Declare it as a Box, and round it in an ActionWrapper, as the robot's code then must too. For "
@@ -34,7 +34,7 @@ def round_inward(low: Any, high: Any, dtype: DTypeLike) -> tuple[NDArray[Any], N
         )
 
 
-def _continuous(term: Term, space: spaces.Space[Any]) -> spaces.Box:
+def _continuous(term: SpaceTerm, space: spaces.Space[Any]) -> spaces.Box:
     if not isinstance(space, spaces.Box) or np.dtype(space.dtype).kind != "f":
         what = f"the action {term.name!r}" if term.path else "the action space"
         raise UsageError(
@@ -57,7 +57,7 @@ class Actions:
     dtype: str
     names: tuple[str, ...] | None = None
     kinds: tuple[str, ...] | None = None
-    terms: tuple[Term, ...] = ()
+    terms: tuple[SpaceTerm, ...] = ()
 
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "Actions":

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from td3_serve._errors import UsageError, listing
+from td3_serve._shared.errors import UsageError, listing
 from td3_train._envs.make import is_plain
 
 _SECRET_WORDS = re.compile(

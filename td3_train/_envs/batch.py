@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import HOST, Device, Flags, Indices, Rows, device_for, device_of, is_tensor
 from td3_train._envs import info as infos
 from td3_train._envs.actions import Actions
@@ -119,7 +119,7 @@ class EnvBatch(ABC):
         """A copy, since an env may change it."""
         if self._example is None:
             return actions.copy()
-        from td3_serve import _tensors as tensors
+        from td3_serve._runtime import tensors
 
         device = device_of(tensors.as_tensor(self._example, "the observation"))
         return tensors.like(device.put(actions).clone(), self._example)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError, listing
+from td3_serve._shared.errors import UsageError, listing
 from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions
 from td3_train._envs.affine import Affine

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._config.toml_file import read_toml
 
 

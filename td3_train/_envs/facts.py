@@ -9,11 +9,11 @@ from typing import Any
 
 import gymnasium
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions
 from td3_train._envs.declared import DeclaredSpec, spec_as_json
-from td3_train._envs.folding import Chain, folded
+from td3_train._envs.folding import WrapperChain, folded
 from td3_train._envs.forms import AnyEnv, attribute, is_vector, single_spaces
 from td3_train._envs.interface import EnvFacts, Interface
 from td3_train._envs.spaces import Observations
@@ -83,10 +83,12 @@ def read_facts(found: Unwrapping) -> EnvFacts:
     return EnvFacts(names, _action_names(env, Actions.of(action_space)), _period(env))
 
 
-def _facts_beneath(env: AnyEnv, observed: Chain | None, acted: Chain | None) -> EnvFacts:
+def _facts_beneath(
+    env: AnyEnv, observed: WrapperChain | None, acted: WrapperChain | None
+) -> EnvFacts:
     """What a wrapper says of its own elements holds beneath it only if it just rescales them."""
 
-    def speaker(chain: Chain | None) -> AnyEnv:
+    def speaker(chain: WrapperChain | None) -> AnyEnv:
         return env if not chain or chain.map.is_elementwise else chain.beneath
 
     observation_space, action_space = single_spaces(env)

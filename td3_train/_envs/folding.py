@@ -13,14 +13,14 @@ from gymnasium import vector
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import VectorizeTransformAction, VectorizeTransformObservation
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions
 from td3_train._envs.affine import ROUNDING, Affine
 from td3_train._envs.forms import AnyEnv
 from td3_train._envs.interface import Interface, stored_bounds
-from td3_train._envs.probing import Layer, affine_map
+from td3_train._envs.probing import WrapperMethod, affine_map
 from td3_train._envs.spaces import Observations, bounds_of
 from td3_train._envs.terms import terms_of
 from td3_train._envs.wrappers import Unwrapping, names_inside, touches, unwrap_further
@@ -43,14 +43,14 @@ _COARSEST = 0.01
 
 
 @dataclass(frozen=True)
-class Chain:
+class WrapperChain:
     """Affine wrappers, from the outermost on, with the map of them all."""
 
     names: tuple[str, ...]
     map: Affine
     beneath: Any
     space: gymnasium.Space[Any]
-    layers: tuple[Layer, ...]
+    layers: tuple[WrapperMethod, ...]
 
 
 def _space(env: Any, side: str) -> Any:
@@ -90,7 +90,7 @@ def _wrappers(stack: Sequence[Any], side: str) -> list[Any]:
     return [each for each in are_wrappers if side in touches(each)]
 
 
-def _layer(wrapper: Any, side: str, stack: Sequence[Any]) -> Layer | None:
+def _layer(wrapper: Any, side: str, stack: Sequence[Any]) -> WrapperMethod | None:
     """None if it has a `step` or a `reset` of its own, which may do anything."""
     kind = next((kind for kind in _KINDS[side] if isinstance(wrapper, kind)), None)
     if not kind or any(
@@ -105,14 +105,16 @@ def _layer(wrapper: Any, side: str, stack: Sequence[Any]) -> Layer | None:
     inner, outer = _space(wrapper.env, side), _space(wrapper, side)
     held = [stack[-1], *filter(_has_own_step, stack)]
     shared = {id(value) for each in held for value in getattr(each, "__dict__", {}).values()}
-    return Layer(worker, method, *((inner, outer) if side == "obs" else (outer, inner)), shared)
+    return WrapperMethod(
+        worker, method, *((inner, outer) if side == "obs" else (outer, inner)), shared
+    )
 
 
 def _has_own_step(layer: Any) -> bool:
     return isinstance(layer, gymnasium.Wrapper | VectorWrapper) and len(touches(layer)) == 2
 
 
-def _keeps_precision(chain: Chain, seen: Doubles) -> bool:
+def _keeps_precision(chain: WrapperChain, seen: Doubles) -> bool:
     """A policy takes float32, so a float64 count must lose a large offset before that."""
     is_bounded = np.isfinite(seen).all(0)
     low, high = np.where(is_bounded, seen, [[-1], [1]])
@@ -122,9 +124,9 @@ def _keeps_precision(chain: Chain, seen: Doubles) -> bool:
     return bool((lost <= _COARSEST * (high - low) / 2).all())
 
 
-def _chains(stack: Sequence[Any], side: str, actions: Actions) -> list[Chain]:
+def _chains(stack: Sequence[Any], side: str, actions: Actions) -> list[WrapperChain]:
     """Ever longer ones."""
-    chains: list[Chain] = []
+    chains: list[WrapperChain] = []
     bounds = np.array([actions.low, actions.high])
     for wrapper in _wrappers(stack, side):
         last = chains[-1] if chains else None
@@ -135,7 +137,9 @@ def _chains(stack: Sequence[Any], side: str, actions: Actions) -> list[Chain]:
             found = last.map.after(found) if side == "obs" else found.after(last.map)
         names, layers = (last.names, last.layers) if last else ((), ())
         space = _space(wrapper.env, side)
-        chain = Chain((*names, type(wrapper).__name__), found, wrapper.env, space, (*layers, layer))
+        chain = WrapperChain(
+            (*names, type(wrapper).__name__), found, wrapper.env, space, (*layers, layer)
+        )
         try:
             Observations.of(space) if side == "obs" else Actions.of(space)
         except UsageError:
@@ -151,7 +155,7 @@ def _chains(stack: Sequence[Any], side: str, actions: Actions) -> list[Chain]:
     return chains
 
 
-def _expect_as_probed(name: str, layer: Layer, fingerprint: str) -> None:
+def _expect_as_probed(name: str, layer: WrapperMethod, fingerprint: str) -> None:
     if layer.isolated().fingerprint != fingerprint:
         raise UsageError(
             f"the numbers of the wrapper {name} have changed, but the policy's graph would have "
@@ -162,7 +166,7 @@ def _expect_as_probed(name: str, layer: Layer, fingerprint: str) -> None:
 
 def _common_chain(
     stacks: Sequence[Sequence[Any]], side: str, actions: Actions
-) -> tuple[Chain | None, list[Callable[[], None]]]:
+) -> tuple[WrapperChain | None, list[Callable[[], None]]]:
     """The longest that all envs have alike, and checks that it stays so."""
     common = _chains(stacks[0], side, actions)
     for stack in stacks[1:]:
@@ -183,7 +187,7 @@ def _common_chain(
 
 
 def _unfolded(
-    remaining: Sequence[str], stacks: Sequence[Sequence[Any]], *chains: Chain | None
+    remaining: Sequence[str], stacks: Sequence[Sequence[Any]], *chains: WrapperChain | None
 ) -> list[str]:
     """Two wrappers may share a name."""
     folded_names = {name for chain in chains if chain for name in chain.names}
@@ -196,13 +200,15 @@ def _unfolded(
     return [name for name in remaining if name in others or name not in folded_names]
 
 
-def _needed_terms(interface: Interface, chain: Chain, seen: Observations) -> tuple[str, ...] | None:
+def _needed_terms(
+    interface: Interface, chain: WrapperChain, seen: Observations
+) -> tuple[str, ...] | None:
     """Of those beneath the wrappers. A robot need not give a term that they leave out."""
     whole, inputs = Observations.of(chain.space), chain.map.inputs_of(interface.columns(seen))
     return tuple(term for term in whole.places if inputs & set(whole.columns([term]))) or None
 
 
-def _actions_beneath(chain: Chain, actions: Actions) -> Actions:
+def _actions_beneath(chain: WrapperChain, actions: Actions) -> Actions:
     own, ends = Actions.of(chain.space), np.array([actions.low, actions.high])
     declared, reached = np.array([own.low, own.high]), np.array(chain.map.image(*ends))
     slack = ROUNDING * np.abs(reached).max(0)
@@ -211,7 +217,10 @@ def _actions_beneath(chain: Chain, actions: Actions) -> Actions:
 
 
 def _with_chains(
-    interface: Interface, unfolded: Sequence[str], observed: Chain | None, acted: Chain | None
+    interface: Interface,
+    unfolded: Sequence[str],
+    observed: WrapperChain | None,
+    acted: WrapperChain | None,
 ) -> Interface:
     """With the interface beneath these wrappers."""
     if not (observed or acted):
@@ -244,7 +253,7 @@ def _is_only_for(wrapped: Collection[int], unwrapped: Collection[int], *settings
 
 def folded(
     interface: Interface, members: Sequence[Unwrapping], config: Config
-) -> tuple[Interface, Chain | None, Chain | None]:
+) -> tuple[Interface, WrapperChain | None, WrapperChain | None]:
     """With the chains of the observations and the actions. The first member gets their checks."""
     if not interface.wrappers:
         return interface, None, None

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 # Or any object with their methods that says `is_vector_env`, as Isaac Lab's and mjlab's do.
 AnyEnv: TypeAlias = "gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]"

@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from numpy.typing import NDArray
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._arrays import HOST, Flags, Indices
 from td3_train._envs.forms import AnyEnv, attribute
 from td3_train._envs.interface import Interface

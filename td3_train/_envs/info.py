@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import HOST, Flags, device_for, is_tensor
 
 MOST_NAMES = 200

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import Rows, device_of
 from td3_train._config.schema import Config
 from td3_train._envs.actions import Actions

@@ -15,13 +15,13 @@ from typing import Any
 
 import gymnasium
 
-from td3_serve._errors import UsageError, did_you_mean
+from td3_serve._shared.errors import UsageError, did_you_mean
 from td3_train._envs.batch import EnvBatch
 from td3_train._envs.forms import AnyEnv, is_env, is_vector, share_a_robot, single_spaces
 from td3_train._envs.interface import Interface
 from td3_train._envs.singles import SingleEnvs
 from td3_train._envs.spaces import Reader
-from td3_train._envs.subprocesses import LastWords, describe_loss, end_if_broken, vector_env_of
+from td3_train._envs.subprocesses import ExitReporter, describe_loss, end_if_broken, vector_env_of
 from td3_train._envs.vector import VectorEnvs
 from td3_train._envs.wrappers import Unwrapping, unwrap
 from td3_train._errors import TrainingError
@@ -84,7 +84,7 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}{': ' * bool(text)}{text}{where}"
 
 
-_LAST_WORDS = LastWords(describe_failure)
+_LAST_WORDS = ExitReporter(describe_failure)
 
 
 def load_function(path: Path, function: str) -> Callable[..., Any]:

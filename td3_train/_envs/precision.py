@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import HOST, device_of, is_tensor
 
 # Looks before the first verdict. Then ever more observations pass between two: 30 take 10,000.

@@ -10,11 +10,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorWrapper
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._envs.affine import Affine
 from td3_train._envs.isolation import Isolated
 from td3_train._envs.spaces import bounds_of, leaves
-from td3_train._envs.terms import Term, nested, terms_of
+from td3_train._envs.terms import SpaceTerm, nested, terms_of
 
 # Of a map that is not elementwise, each input takes a call, and its matrix is stored.
 _MOST_WEIGHTS = 1 << 18
@@ -25,7 +25,7 @@ _Function = Callable[[Doubles], Doubles]
 
 
 @dataclass(frozen=True)
-class Layer:
+class WrapperMethod:
     """A wrapper, with the method that changes what passes it."""
 
     wrapper: Any
@@ -39,10 +39,11 @@ class Layer:
         return Isolated(self.wrapper, self.method, self.shared)
 
 
-def _call(layer: Layer, wrapper: Any, is_typed: bool, rows: Doubles) -> Doubles:
+def _call(layer: WrapperMethod, wrapper: Any, is_typed: bool, rows: Doubles) -> Doubles:
     """In float64, or in the types of the space."""
     takes = [
-        Term(t.path, t.shape, t.dtype if is_typed else "float64") for t, _ in terms_of(layer.takes)
+        SpaceTerm(t.path, t.shape, t.dtype if is_typed else "float64")
+        for t, _ in terms_of(layer.takes)
     ]
     gives = [term for term, _ in terms_of(layer.gives)]
     is_vector = isinstance(wrapper, VectorWrapper)
@@ -96,7 +97,7 @@ def _anywhere(centre: Doubles, random: np.random.Generator) -> Doubles:
     return np.vstack([0 * centre, draws * sizes, -draws * sizes, centre + draws * sizes, mixed])
 
 
-def _fit(layer: Layer, domain: Doubles | None) -> Affine | None:
+def _fit(layer: WrapperMethod, domain: Doubles | None) -> Affine | None:
     isolated, random = layer.isolated(), np.random.default_rng(0)
     wrapper, declared = isolated.wrapper, bounds_of(layer.takes)
     before, function = (
@@ -138,7 +139,7 @@ def _fit(layer: Layer, domain: Doubles | None) -> Affine | None:
     return found if is_affine and Isolated(wrapper, layer.method).fingerprint == before else None
 
 
-def affine_map(layer: Layer, domain: Doubles | None = None) -> Affine | None:
+def affine_map(layer: WrapperMethod, domain: Doubles | None = None) -> Affine | None:
     """The wrapper's map, if it is affine: everywhere, or from low to high of a finite `domain`."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._arrays import HOST, Flags, Rows
 
 # A noisy sensor's second reading may lie this much nearer to the next one, but not so often.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._arrays import HOST, Indices, Rows
 from td3_train._envs import info as infos
 from td3_train._envs.batch import EnvBatch, Steps, five

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._labels import is_plain
-from td3_serve._observation import Doubles, Flattener, Floats
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.labels import is_plain
+from td3_serve._shared.observation import Doubles, Flattener, Floats
 from td3_train._arrays import HOST, Device, Rows, device_of
 from td3_train._envs.precision import PrecisionWatch
 

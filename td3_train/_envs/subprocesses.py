@@ -16,13 +16,13 @@ from gymnasium.vector import AsyncVectorEnv
 _CLOSING_SECONDS = 1.5
 
 
-class LastWords:
+class ExitReporter:
     """gymnasium passes on what an env raises in a subprocess, but not that it called sys.exit."""
 
     def __init__(self, describe: Callable[[BaseException], str]) -> None:
         self._describe = describe
         self._shared = mmap.mmap(-1, 4096)
-        multiprocessing.util.register_after_fork(self, LastWords.listen_in_child)
+        multiprocessing.util.register_after_fork(self, ExitReporter.listen_in_child)
 
     def listen_in_child(self) -> None:
         process: Any = multiprocessing.current_process()
@@ -50,7 +50,7 @@ def vector_env_of(error: BaseException) -> AsyncVectorEnv | None:
     return next((owner for owner in owners if isinstance(owner, AsyncVectorEnv)), None)
 
 
-def describe_loss(error: BaseException, last_words: LastWords) -> str | None:
+def describe_loss(error: BaseException, last_words: ExitReporter) -> str | None:
     """If this error is the broken pipe to a subprocess."""
     if not isinstance(error, EOFError | ConnectionError):
         return None

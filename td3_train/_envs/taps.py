@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 
 
 class Copying(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 from td3_train._arrays import Rows, device_of
 from td3_train._envs.spaces import element_names, leaves
 
@@ -18,7 +18,7 @@ _MOST_TO_ORDER = 7
 
 
 @dataclass(frozen=True)
-class Term:
+class SpaceTerm:
     # Keys of Dicts, and places in Tuples.
     path: tuple[str | int, ...]
     shape: tuple[int, ...]
@@ -35,10 +35,10 @@ class Term:
 
 def terms_of(
     space: spaces.Space[Any], path: tuple[str | int, ...] = ()
-) -> Iterator[tuple[Term, spaces.Space[Any]]]:
+) -> Iterator[tuple[SpaceTerm, spaces.Space[Any]]]:
     """In the space's order. A space that is no Dict or Tuple is one term, without a name."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        yield Term(path, space.shape or (), np.dtype(space.dtype).name), space
+        yield SpaceTerm(path, space.shape or (), np.dtype(space.dtype).name), space
     elif isinstance(space, spaces.Tuple):
         for place, part in enumerate(space.spaces):
             yield from terms_of(part, (*path, place))
@@ -49,7 +49,7 @@ def terms_of(
             yield from terms_of(part, (*path, str(key)))
 
 
-def _places(terms: Sequence[Term]) -> list[range]:
+def _places(terms: Sequence[SpaceTerm]) -> list[range]:
     ends = accumulate(term.size for term in terms)
     return [range(end - term.size, end) for term, end in zip(terms, ends, strict=True)]
 
@@ -61,7 +61,7 @@ def _with_tuples(tree: Any) -> Any:
     return tuple(parts.values()) if isinstance(next(iter(parts)), int) else parts
 
 
-def nested(terms: Sequence[Term], rows: Rows, convert: Callable[[Rows], Any]) -> Any:
+def nested(terms: Sequence[SpaceTerm], rows: Rows, convert: Callable[[Rows], Any]) -> Any:
     """One row, or a batch, as dicts and tuples. `convert` makes each of their arrays."""
     tree: dict[Any, Any] = {}
     for term, place in zip(terms, _places(terms), strict=True):
@@ -74,7 +74,7 @@ def nested(terms: Sequence[Term], rows: Rows, convert: Callable[[Rows], Any]) ->
     return _with_tuples(tree[""])
 
 
-def _may_be_sorted(terms: Sequence[Term]) -> bool:
+def _may_be_sorted(terms: Sequence[SpaceTerm]) -> bool:
     """Whether gymnasium may have put some Dict's keys into another order than the user's."""
     levels: dict[tuple[str | int, ...], dict[str, None]] = {}
     for term in terms:
@@ -84,10 +84,10 @@ def _may_be_sorted(terms: Sequence[Term]) -> bool:
     return any(len(keys) > 1 and list(keys) == sorted(keys) for keys in levels.values())
 
 
-def _has_one_reading(values: Sequence[Any], terms: Sequence[Term]) -> bool:
+def _has_one_reading(values: Sequence[Any], terms: Sequence[SpaceTerm]) -> bool:
     """Whether each term gets one value, and no other order of the terms would give it another."""
 
-    def reading(order: Sequence[Term]) -> dict[Term, Any] | None:
+    def reading(order: Sequence[SpaceTerm]) -> dict[SpaceTerm, Any] | None:
         parts = [set(values[place.start : place.stop]) for place in _places(order)]
         return dict(zip(order, parts, strict=True)) if max(map(len, parts)) == 1 else None
 
@@ -96,7 +96,7 @@ def _has_one_reading(values: Sequence[Any], terms: Sequence[Term]) -> bool:
     return all(reading(order) in (None, own) for order in permutations(terms))
 
 
-def _by_term_please(setting: str, terms: Sequence[Term]) -> UsageError:
+def _by_term_please(setting: str, terms: Sequence[SpaceTerm]) -> UsageError:
     order = listing([term.name for term in terms])
     return UsageError(
         f"{setting} is a list, but gymnasium sorts a Dict's keys, here into {order}, so it may "
@@ -117,7 +117,7 @@ def _entries(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", _as_list(value)
 
 
-def _within(name: str, terms: Sequence[Term]) -> list[Term]:
+def _within(name: str, terms: Sequence[SpaceTerm]) -> list[SpaceTerm]:
     return [term for term in terms if f"{term.name}.".startswith(f"{name}.")]
 
 
@@ -129,7 +129,7 @@ def _unknown(setting: str, name: str, known: Sequence[str]) -> UsageError:
 
 
 def _spread(
-    setting: str, values: list[Any], count: int, terms: Sequence[Term], where: str = ""
+    setting: str, values: list[Any], count: int, terms: Sequence[SpaceTerm], where: str = ""
 ) -> list[Any]:
     if len(values) not in (1, count):
         unit, of = ("kinds", "action elements") if "kinds" in setting else ("numbers", "actions")
@@ -144,7 +144,7 @@ def by_element(
     setting: str,
     given: Any,
     defaults: Sequence[Any],
-    terms: Sequence[Term],
+    terms: Sequence[SpaceTerm],
     names: Sequence[str] | None,
 ) -> tuple[Any, ...]:
     """From one value, a list, or a table by terms, inner Dicts and elements. It may lack some."""
@@ -168,7 +168,7 @@ def by_element(
     return tuple(values)
 
 
-def _names_by_term(given: Mapping[Any, Any], terms: Sequence[Term]) -> list[str]:
+def _names_by_term(given: Mapping[Any, Any], terms: Sequence[SpaceTerm]) -> list[str]:
     table, sizes = dict(_entries(given)), {term.name: term.size for term in terms}
     for name, part in table.items():
         if name not in sizes:
@@ -184,7 +184,7 @@ def _names_by_term(given: Mapping[Any, Any], terms: Sequence[Term]) -> list[str]
     ]
 
 
-def names_by_element(given: Any, size: int, terms: Sequence[Term]) -> tuple[str, ...]:
+def names_by_element(given: Any, size: int, terms: Sequence[SpaceTerm]) -> tuple[str, ...]:
     """Names that each begin with their term go to that term, in whatever order they come."""
     names = _names_by_term(given, terms) if isinstance(given, Mapping) else list(map(str, given))
     if len(names) != size:
@@ -199,7 +199,7 @@ def names_by_element(given: Any, size: int, terms: Sequence[Term]) -> tuple[str,
     return tuple(names)
 
 
-def parts_of(action: Any, terms: Sequence[Term]) -> list[Any]:
+def parts_of(action: Any, terms: Sequence[SpaceTerm]) -> list[Any]:
     """A nested action's arrays, in the order of the terms."""
     given, names = dict(leaves(action)), [term.name for term in terms]
     if given.keys() != set(names):

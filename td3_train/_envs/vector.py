@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import HOST, Flags, Indices, Rows, device_for
 from td3_train._envs import info as infos
 from td3_train._envs.actions import Actions

@@ -23,7 +23,7 @@ from gymnasium.vector import (
     VectorWrapper,
 )
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._envs.forms import AnyEnv
 from td3_train._envs.taps import Copying, tapped, unnormalized
 

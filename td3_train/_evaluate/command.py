@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 import gymnasium
 
-from td3_serve import Policy, _devices as devices
-from td3_serve._errors import Td3Error, UsageError
-from td3_serve._outputs import Output, expect_distinct
-from td3_serve._tolerances import FLOAT32, Tolerances
+from td3_serve import Policy
+from td3_serve._runtime import devices
+from td3_serve._runtime.tolerances import FLOAT32, Tolerances
+from td3_serve._shared.errors import Td3Error, UsageError
+from td3_serve._shared.outputs import Output, expect_distinct
 from td3_train._actor.trained import chosen_actor
 from td3_train._envs.batch import EnvBatch
 from td3_train._envs.facts import read_facts
@@ -26,7 +27,7 @@ from td3_train._evaluate.episodes import Controller, Episodes, Evaluation, cap_n
 from td3_train._evaluate.fit import expect_comparable, point_out_differences
 from td3_train._evaluate.function import FunctionController
 from td3_train._evaluate.subjects import PolicySubject, RunSubject, Subject
-from td3_train._evaluate.trace import Trace
+from td3_train._evaluate.trace import TracingController
 from td3_train._evaluate.video import recording
 from td3_train._run import folder as run_folder
 
@@ -232,7 +233,9 @@ def evaluate_and_report(
         for each, about in zip(contestants, abouts, strict=True):
             acting = each.controller
             if picture or against is not None:
-                traces.append(acting := Trace(acting, each.envs, keeps_episode=bool(picture)))
+                traces.append(
+                    acting := TracingController(acting, each.envs, keeps_episode=bool(picture))
+                )
             with _about(about):
                 result = (
                     Episodes(episodes, cap, limit).run(each.envs, acting, seed, on_step).result()

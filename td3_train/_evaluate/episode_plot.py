@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from td3_serve._errors import printable
-from td3_train._evaluate.trace import Trace
+from td3_serve._shared.errors import printable
+from td3_train._evaluate.trace import TracingController
 
 _MOST_OBSERVATIONS, _MOST_ACTIONS = 120, 40
 _STYLES: tuple[dict[str, Any], ...] = ({"color": "tab:blue", "zorder": 3}, {"color": "tab:orange"})
@@ -21,7 +21,7 @@ def _shortened(text: str, most: int) -> str:
 
 
 def draw_episode(
-    traces: Sequence[tuple[str, Trace]],
+    traces: Sequence[tuple[str, TracingController]],
     observations: Sequence[str],
     actions: Sequence[str],
     period: float | None,

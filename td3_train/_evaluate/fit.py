@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 
-from td3_serve._errors import UsageError, listing
+from td3_serve._shared.errors import UsageError, listing
 from td3_train._envs.facts import read_facts
 from td3_train._envs.forms import AnyEnv, single_spaces
 from td3_train._envs.interface import EnvFacts

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._envs.forms import AnyEnv
 from td3_train._envs.make import load_function
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles
 from td3_train._arrays import Indices, Rows
 from td3_train._envs.actions import Actions
 from td3_train._envs.batch import EnvBatch

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from td3_serve._errors import UsageError, did_you_mean
-from td3_serve._observation import Doubles
-from td3_serve._outputs import Output
+from td3_serve._shared.errors import UsageError, did_you_mean
+from td3_serve._shared.observation import Doubles
+from td3_serve._shared.outputs import Output
 from td3_train._config.schema import INCIDENTAL
 from td3_train._config.settings import PathLike, as_paths, read_settings, resolve
 from td3_train._envs.make import short_name

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from td3_serve import Policy, Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._actor.actor import ActorController
 from td3_train._actor.trained import TrainedActor
 from td3_train._arrays import Device, Indices, Rows, device_of

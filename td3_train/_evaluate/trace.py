@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from hashlib import sha256
 from typing import Any
 
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_train._arrays import HOST, Indices, Rows, device_for, is_tensor
 from td3_train._envs.actions import Actions
 from td3_train._envs.batch import EnvBatch
@@ -36,7 +36,7 @@ def own_observation(envs: EnvBatch, env: int) -> Any:
     return _mapped(lambda rows: rows[env], given) if isinstance(envs, VectorEnvs) else given
 
 
-class Trace:
+class TracingController:
     """A controller that takes notes, and has another one act."""
 
     def __init__(self, controller: Controller, envs: EnvBatch, keeps_episode: bool) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._outputs import Output
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.outputs import Output
+from td3_serve._shared.video import Frame, writing_video
 from td3_train._envs.forms import AnyEnv
 from td3_train._envs.make import describe_failure
-from td3_train._video import Frame, writing_video
 
 
 def _frame(env: AnyEnv) -> Frame:

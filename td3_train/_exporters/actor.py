@@ -7,8 +7,8 @@ from importlib.metadata import version
 import numpy as np
 import onnx
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._actor.actor import Actor, ActorController
 from td3_train._actor.trained import TrainedActor
 from td3_train._envs.actions import Actions, round_inward

@@ -107,7 +107,7 @@ def _places(plan: dict[str, Any]) -> tuple[dict[int, int], int]:
     )
 
 
-class Program:
+class CProgram:
     """It reads the arrays `observation` and `state`. `lines` are to be run in order."""
 
     def __init__(self, plan: dict[str, Any], tables: Tables) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from td3_serve import Policy, _backends as backends, _core
-from td3_serve._errors import PolicyError, UsageError, listing
-from td3_serve._guard_summary import guard_summary
-from td3_serve._outputs import Output
-from td3_serve._tolerances import Tolerances
+from td3_serve import Policy, _core
+from td3_serve._runtime import backends
+from td3_serve._runtime.guard_summary import guard_summary
+from td3_serve._runtime.tolerances import Tolerances
+from td3_serve._shared.errors import PolicyError, UsageError, listing
+from td3_serve._shared.outputs import Output
 from td3_train._actor.diagnosis import diagnose
 from td3_train._actor.trained import TrainedActor, chosen_actor
 from td3_train._agent.agent import Agent, actor_of, checkpoint_of

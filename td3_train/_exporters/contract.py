@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from td3_serve import _backends as backends, _core
-from td3_serve._errors import PolicyError, UsageError
-from td3_serve._observation import Doubles, Floats
+from td3_serve import _core
+from td3_serve._runtime import backends
+from td3_serve._shared.errors import PolicyError, UsageError
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._exporters.portable import make_portable
 from td3_train._exporters.privacy import remove_secrets
 from td3_train._exporters.ranges import action_range

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError, UsageError
-from td3_train._exporters.c_plan import Program, Tables, literal
+from td3_serve._shared.errors import PolicyError, UsageError
+from td3_train._exporters.c_plan import CProgram, Tables, literal
 from td3_train._exporters.header_guard import guard_bytes, guard_tables
 
 # Two processors may round an int8 layer's input to neighbouring numbers. Those have 64 times as
@@ -19,7 +19,7 @@ _INPUT_ROUNDING = 1 / 8
 
 
 @dataclass(frozen=True)
-class Header:
+class CHeader:
     text: str
     constant_bytes: int
     runner_bytes: int
@@ -76,7 +76,7 @@ def _check_tables(contract: _core.Contract, int8: _core.Policy | None, tables: T
     tables.floats(tolerance, "check_tolerance")
 
 
-def to_header(model: onnx.ModelProto, prefix: str, int8_tolerance: float | None = None) -> Header:
+def to_header(model: onnx.ModelProto, prefix: str, int8_tolerance: float | None = None) -> CHeader:
     """`model` is a sealed policy."""
     if not re.fullmatch(r"[A-Za-z_]\w*", prefix, re.ASCII):
         raise UsageError(f"the prefix must be a C name of letters, digits and _, unlike {prefix!r}")
@@ -92,7 +92,7 @@ def to_header(model: onnx.ModelProto, prefix: str, int8_tolerance: float | None 
     tables = Tables()
     _contract_tables(contract, tables)
     _check_tables(contract, int8, tables)
-    program = Program(plan, tables)
+    program = CProgram(plan, tables)
     state_room = max(contract.state_size, 1)  # C has no empty arrays
     numbers = guard_tables(contract, tables)
     header, guard = (
@@ -124,4 +124,4 @@ def to_header(model: onnx.ModelProto, prefix: str, int8_tolerance: float | None 
     runner_bytes = 4 * (state_room + program.work_size) + guard_bytes(contract, numbers)
     runner_bytes += -(-program.whole_size // 2) * 4
     seen = int8.check_error if int8 else None
-    return Header(text.replace("@", prefix), tables.bytes, runner_bytes, seen)
+    return CHeader(text.replace("@", prefix), tables.bytes, runner_bytes, seen)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._envs.affine import ROUNDING, Affine
 from td3_train._envs.interface import Interface
 

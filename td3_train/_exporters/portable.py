@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_train._exporters import walk
 from td3_train._exporters.opsets import lower_opset
 

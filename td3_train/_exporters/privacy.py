@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import onnx
 
-from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 from td3_train._envs.arguments import EnvArguments, names_a_secret
 from td3_train._exporters import walk
 from td3_train._reporter import say

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._kinds import implied_kind
-from td3_serve._observation import Floats
+from td3_serve._shared.kinds import implied_kind
+from td3_serve._shared.observation import Floats
 
 
 def is_command(name: str, size: int, kind: str | None = None) -> bool:

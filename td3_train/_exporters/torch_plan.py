@@ -47,7 +47,7 @@ def _positions(runs: list[tuple[int, ...]], starts: dict[int, int]) -> NDArray[n
     return np.concatenate(parts).astype(np.int64)
 
 
-class Program:
+class TorchProgram:
     """`source` is the method `forward` of a module that has `constants` as its buffers."""
 
     def __init__(self, plan: dict[str, Any]) -> None:

@@ -8,13 +8,13 @@ import onnx
 import torch
 
 from td3_serve import _core
-from td3_serve._backends import torchscript_archive as archive
-from td3_serve._errors import UsageError
+from td3_serve._runtime.backends import torchscript_archive as archive
+from td3_serve._shared.errors import UsageError
 from td3_train._exporters.contract import read_entries
-from td3_train._exporters.torch_plan import Program
+from td3_train._exporters.torch_plan import TorchProgram
 
 
-def _compiled(program: Program) -> bytes:
+def _compiled(program: TorchProgram) -> bytes:
     # A new class each time, or torch would share one `forward` among policies of the same form.
     module = type("Policy", (torch.nn.Module,), {})().eval()
     for name, values in program.constants.items():
@@ -47,7 +47,7 @@ def to_torchscript(model: onnx.ModelProto) -> bytes:
         raise UsageError(
             f"TorchScript has only the native operators, and {error}. Export to .onnx"
         ) from None
-    entries = _reproducible(archive.unpack(_compiled(Program(plan))))
+    entries = _reproducible(archive.unpack(_compiled(TorchProgram(plan))))
     contract = read_entries(model)
     contract["td3.checksum"] = _core.checksum(archive.canonical_form(entries), contract)
     return archive.pack(entries | {f"extra/{key}": text.encode() for key, text in contract.items()})

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles, Floats
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles, Floats
 from td3_train._actor.trained import TrainedActor
 from td3_train._data.first_steps import Recorded, recorded_episodes
 from td3_train._exporters.actor import actor_draft, actor_graph, plain_network, typical_observations

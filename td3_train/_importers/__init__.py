@@ -13,24 +13,25 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from td3_serve import _backends as backends, _core
-from td3_serve._errors import PolicyError, UsageError
-from td3_serve._guard_summary import guard_summary
-from td3_serve._observation import Doubles
-from td3_serve._outputs import Output
+from td3_serve import _core
+from td3_serve._runtime import backends
+from td3_serve._runtime.guard_summary import guard_summary
+from td3_serve._shared.errors import PolicyError, UsageError
+from td3_serve._shared.observation import Doubles
+from td3_serve._shared.outputs import Output
 from td3_train._envs.make import EnvMaker
 from td3_train._exporters.contract import seal
 from td3_train._importers import conversions, mjlab, spec_normalizer
 from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.decisions import from_actor
+from td3_train._importers.disambiguation import disambiguated
 from td3_train._importers.formats import read_source
 from td3_train._importers.given_spec import given_spec
 from td3_train._importers.normalizer import StoredNormalizer, normalized
 from td3_train._importers.options import Options
 from td3_train._importers.other_networks import encoder_files, other_networks
-from td3_train._importers.questions import Given, Question
+from td3_train._importers.questions import ImportContext, Question
 from td3_train._importers.scaling import graph_to_bounds
-from td3_train._importers.settle import settled
 from td3_train._importers.trials import Trials
 from td3_train._reporter import say
 from td3_train._run import folder as run_folder
@@ -116,7 +117,7 @@ def _sealed(network: Network, seen: Doubles | None, rows: int) -> onnx.ModelProt
     raise failures[0]
 
 
-def _completed(network: Network, given: Given, trials: Trials | None) -> Network:
+def _completed(network: Network, given: ImportContext, trials: Trials | None) -> Network:
     """With all that lies between the network and the env."""
     if trials:
         trials.expect_actions(network.action_size)
@@ -135,7 +136,7 @@ def _normalizer(
     return spec_normalizer.from_spec(spec.normalizer, options.spec, terms, own)
 
 
-def _from_checkpoint(actor: StoredActor, given: Given, trials: Trials | None) -> Network:
+def _from_checkpoint(actor: StoredActor, given: ImportContext, trials: Trials | None) -> Network:
     options, spec = given.options, given.spec
     is_answered = spec.normalizer or options.has_no_normalizer
     unnormalized = "\n\nIf observations were not normalised, pass --normalizer none"
@@ -147,7 +148,7 @@ def _from_checkpoint(actor: StoredActor, given: Given, trials: Trials | None) ->
 
     say(f"Read a checkpoint ({actor.format}) with the layers {actor.names()}")
     question = Question(f"its normaliser: {actor.lacks_normalizer}{unnormalized}")
-    network = settled(build, options, trials, [question] if lacking else [])
+    network = disambiguated(build, options, trials, [question] if lacking else [])
     say(f"Took {'its normaliser, then ' * bool(actor.normalizer)}{network.draft.source['layers']}")
     if actor.usual_activation and not (options.activation or options.layers):
         say(
@@ -159,7 +160,7 @@ def _from_checkpoint(actor: StoredActor, given: Given, trials: Trials | None) ->
     return network
 
 
-def _from_graph(source: Network, given: Given, trials: Trials | None) -> Network:
+def _from_graph(source: Network, given: ImportContext, trials: Trials | None) -> Network:
     if "spec" in source.draft.source and (given.spec.changes_values or given.spec.normalizer):
         raise UsageError(
             "this policy has its processing in the graph already, and a spec would apply it twice. "
@@ -170,7 +171,7 @@ def _from_graph(source: Network, given: Given, trials: Trials | None) -> Network
     def build(answered: Options) -> Network:
         return _completed(graph_to_bounds(source, replace(given, options=answered)), given, trials)
 
-    return settled(build, given.options, trials, [])
+    return disambiguated(build, given.options, trials, [])
 
 
 def _import(file: Path, out: Path, options: Options, spec: Spec, trials: Trials | None) -> bytes:
@@ -191,7 +192,7 @@ def _import(file: Path, out: Path, options: Options, spec: Spec, trials: Trials 
         return normalized(other, _normalizer(other, options, spec))
 
     others = other_networks(spec, reading, read_again)
-    given, is_raw = Given(options, spec, trials.bounds if trials else None, others), False
+    given, is_raw = ImportContext(options, spec, trials.bounds if trials else None, others), False
     if isinstance(source, StoredActor):
         network = _from_checkpoint(source, given, trials)
     else:

@@ -10,8 +10,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from td3_serve import _core
-from td3_serve._backends.onnx_runtime import open_session
-from td3_serve._errors import PolicyError
+from td3_serve._runtime.backends.onnx_runtime import open_session
+from td3_serve._shared.errors import PolicyError
 from td3_train._exporters import walk
 from td3_train._exporters.graph import OPSET, ir_version_for
 from td3_train._importers.ports import probe_feed, read_inputs

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from td3_serve import _file_kinds as kinds
+from td3_serve._shared import file_kinds as kinds
 
 _THEN = "Then import policy.onnx"
 

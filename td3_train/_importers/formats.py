@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from td3_serve._backends import torchscript_archive
-from td3_serve._errors import PolicyError, UsageError, listing
-from td3_serve._file_kinds import file_kind
+from td3_serve._runtime.backends import torchscript_archive
+from td3_serve._shared.errors import PolicyError, UsageError, listing
+from td3_serve._shared.file_kinds import file_kind
 from td3_train._exporters.contract import read_entries
 from td3_train._importers import checkpoints, conversions
 from td3_train._importers.checkpoints.actor import StoredActor

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from td3_serve._errors import UsageError
-from td3_serve._outputs import Output
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.outputs import Output
 from td3_train._importers.options import Options
 from td3_train._reporter import say
 from td3_train._spec.schema import Spec, checked_spec, read_spec
@@ -16,7 +16,7 @@ from td3_train._spec.schema import Spec, checked_spec, read_spec
 def _model(path: Path | None) -> Any:
     if path is None:
         return None
-    from td3_train._sim.model import load_model
+    from td3_serve._sim.model import load_model
 
     return load_model(path)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tomli_w
 
-from td3_serve._errors import UsageError
-from td3_serve._outputs import Output
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.outputs import Output
 from td3_train._spec.network import Network
 
 UNAPPLIED = (

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._actor.normalizer import Normalizer
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._spec.network import Controller, Network

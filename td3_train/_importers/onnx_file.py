@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._exporters import walk
 
 

@@ -12,9 +12,9 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from td3_serve import _core
-from td3_serve._backends.onnx_runtime import open_session
-from td3_serve._errors import PolicyError
-from td3_serve._observation import Doubles
+from td3_serve._runtime.backends.onnx_runtime import open_session
+from td3_serve._shared.errors import PolicyError
+from td3_serve._shared.observation import Doubles
 from td3_train._envs.spaces import element_names
 from td3_train._exporters import walk
 from td3_train._exporters.contract import ContractDraft

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 from td3_train._spec.network import Bounds
 
 # The observation's terms, as a spec or an env has them. A flat one has the name "".

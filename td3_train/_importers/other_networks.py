@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError, UsageError
+from td3_serve._shared.errors import PolicyError, UsageError
 from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.formats import read_source
 from td3_train._importers.options import Options

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError, UsageError, did_you_mean, listing
+from td3_serve._shared.errors import PolicyError, UsageError, did_you_mean, listing
 from td3_train._exporters import walk
 from td3_train._importers.options import Options, Sizes, given_shapes
 from td3_train._reporter import say

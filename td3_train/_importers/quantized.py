@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._exporters import walk
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._importers import cleanup

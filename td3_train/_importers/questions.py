@@ -17,13 +17,13 @@ class Question(NamedTuple):
     answers: Sequence[dict[str, Any]] = ()
 
 
-class Unsettled(Exception):
+class AmbiguityError(Exception):
     def __init__(self, *questions: Question) -> None:
         self.questions = questions
 
 
 @dataclass(frozen=True)
-class Given:
+class ImportContext:
     """All that is known beside the file."""
 
     options: Options

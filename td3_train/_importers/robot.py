@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_train._sim.model import find_joint, joints
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
+from td3_serve._sim.model import find_joint, joints
 from td3_train._spec.safety import term_kind
 from td3_train._spec.schema import Spec, per_element
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from td3_serve._backends.onnx_runtime import open_session
+from td3_serve._runtime.backends.onnx_runtime import open_session
 from td3_train._exporters import walk
 from td3_train._exporters.contract import port_sizes
 from td3_train._importers import cleanup

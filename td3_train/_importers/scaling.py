@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import PolicyError, UsageError
+from td3_serve._shared.errors import PolicyError, UsageError
 from td3_train._exporters.ranges import action_range
 from td3_train._importers.checkpoints.actor import StoredActor
-from td3_train._importers.questions import Given, Question, Unsettled
+from td3_train._importers.questions import AmbiguityError, ImportContext, Question
 from td3_train._spec.network import Network, bounded, rescaled, scaled
 from td3_train._spec.schema import Spec
 
@@ -32,8 +32,8 @@ def _ask_for_bounds(actor: StoredActor | None, spec: Spec) -> Question:
     return Question(f"the bounds that {what} scaled to (--bounds LOW:HIGH)")
 
 
-def _ask_for_rescale(cause: str) -> Unsettled:
-    return Unsettled(
+def _ask_for_rescale(cause: str) -> AmbiguityError:
+    return AmbiguityError(
         Question(
             f"whether -1 and 1 stand for the bounds, since {cause} and the bounds are others. If "
             "so, pass --rescale. If the bounds only clip, pass --no-rescale",
@@ -43,7 +43,7 @@ def _ask_for_rescale(cause: str) -> Unsettled:
 
 
 def actor_to_bounds(
-    actor: StoredActor, network: Network, given: Given, is_squashed: bool
+    actor: StoredActor, network: Network, given: ImportContext, is_squashed: bool
 ) -> Network:
     """The library's last step. `is_squashed` says that the network gives -1 to 1."""
     options, size = given.options, network.action_size
@@ -70,7 +70,7 @@ def actor_to_bounds(
         ):
             raise _ask_for_rescale("it was trained on actions from -1 to 1")
     elif actor.lacks_bounds and not (options.bounds or given.spec.action.raw_clip):
-        raise Unsettled(
+        raise AmbiguityError(
             _ask_for_bounds(None, given.spec)
             if given.spec.action.rescales
             else Question(actor.lacks_bounds)
@@ -84,14 +84,14 @@ def actor_to_bounds(
             raise _ask_for_rescale(f"{actor.format} leaves scaling to the model's own code,")
         rescales = True
     if rescales and not bounds:
-        raise Unsettled(_ask_for_bounds(actor, given.spec))
+        raise AmbiguityError(_ask_for_bounds(actor, given.spec))
     if rescales and bounds:
         return rescaled(network, bounds)
     return bounded(network, (-np.ones(size), np.ones(size))) if is_squashed else network
 
 
-def graph_to_bounds(network: Network, given: Given) -> Network:
-    """Exporters often leave out the scaling that follows the network. Raises Unsettled."""
+def graph_to_bounds(network: Network, given: ImportContext) -> Network:
+    """Exporters often leave out the scaling that follows the network. Raises AmbiguityError."""
     bounds, rescales = given.bounds(network.action_size), given.options.rescale
     if rescales is None and bounds and not is_unit(bounds):
         asked = given.options.bounds or given.env_bounds
@@ -102,5 +102,5 @@ def graph_to_bounds(network: Network, given: Given) -> Network:
         ):
             raise _ask_for_rescale("the graph ends in a tanh or a clip to -1 and 1,")
     if rescales and not bounds:
-        raise Unsettled(_ask_for_bounds(None, given.spec))
+        raise AmbiguityError(_ask_for_bounds(None, given.spec))
     return rescaled(network, bounds) if rescales and bounds else network

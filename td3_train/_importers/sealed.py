@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 from td3_serve import _core
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._exporters import walk
 from td3_train._exporters.contract import ContractDraft, read_entries
 from td3_train._exporters.graph import is_batched

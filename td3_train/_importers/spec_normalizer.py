@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles
 from td3_train._importers.normalizer import FORMULAS, StoredNormalizer
-from td3_train._spec.schema import Statistics
+from td3_train._spec.schema import NormalizerSpec
 
 _ARRAYS, _CONSTANTS = ("mean", "var", "std"), ("epsilon", "clip")
 
@@ -63,7 +63,7 @@ def _by_term(
 
 
 def from_spec(
-    table: Statistics,
+    table: NormalizerSpec,
     spec: Path | None,
     terms: Sequence[tuple[str, int]],
     own: StoredNormalizer | None,

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._envs.actions import Actions
 from td3_train._envs.batch import EnvBatch
 from td3_train._envs.facts import action_kinds, read_facts

@@ -10,7 +10,14 @@ from td3_train._actor.normalizer import Normalizer
 from td3_train._arrays import Indices
 from td3_train._envs.actions import Actions
 from td3_train._envs.interface import Interface
-from td3_train._init.trace import CONSTANT, UNKNOWN, Chain, Elements, Traced, UnrepresentableError
+from td3_train._init.trace import (
+    CONSTANT,
+    UNKNOWN,
+    DenseChain,
+    Elements,
+    Traced,
+    UnrepresentableError,
+)
 
 # Of an action's range: what float32 may have moved its ends by.
 _ROUNDING = 1e-5
@@ -66,7 +73,7 @@ def _expect_plain_inputs(traced: Traced, size: int, width: int) -> None:
         )
 
 
-def as_actor(chain: Chain, traced: Traced, interface: Interface) -> Actor:
+def as_actor(chain: DenseChain, traced: Traced, interface: Interface) -> Actor:
     """`traced.actions` are in the env's order."""
     size, count = interface.actor_observations.size, interface.actions.size
     weights = [

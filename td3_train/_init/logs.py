@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._actor.trained import read_interface
 from td3_train._data.recordings import as_the_env_gives, columns_for, expect_the_envs_period
 from td3_train._data.sources import Log

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from td3_serve import Policy, _core
-from td3_serve._backends.torchscript_archive import unpack
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles
+from td3_serve._runtime.backends.torchscript_archive import unpack
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles
 from td3_train._actor.actor import Actor
 from td3_train._actor.layers import Linear
 from td3_train._actor.trained import chosen_actor
@@ -28,7 +28,7 @@ from td3_train._importers.torchscript import read_torchscript
 from td3_train._init.conversion import as_actor
 from td3_train._init.trace import (
     UNKNOWN,
-    Chain,
+    DenseChain,
     Elements,
     Plan,
     UnrepresentableError,
@@ -140,7 +140,7 @@ def _plain(policy: Policy, plan: Plan, interface: Interface) -> Actor:
     )
     given = _order("actions", env.actions.names, contract.action_names, sizes[1])
     observation, size = _exported_observation(interface)[seen], interface.actor_observations.size
-    chain = Chain.of(plan)
+    chain = DenseChain.of(plan)
     traced = trace(plan, observation, size, (plan["observation"], plan["action"]))
     actor = as_actor(chain, traced._replace(actions=traced.actions[given]), interface)
     (rows, actions), control = _episode(policy), plain_network(actor, interface).reference()
@@ -156,7 +156,10 @@ def _within_the_spec(policy: Policy, plan: Plan, interface: Interface) -> Actor:
     observation and action is tried, until the spec around their actor gives the policy's actions.
     """
     assert interface.spec
-    spec, chain = fitted(interface.spec.text, interface, "the env's policy_spec")[0], Chain.of(plan)
+    spec, chain = (
+        fitted(interface.spec.text, interface, "the env's policy_spec")[0],
+        DenseChain.of(plan),
+    )
     outputs = [plan["observation"], *(step["output"] for step in plan["steps"])]
     first, last = (outputs.index(chain.layers[i]["output"]) for i in (0, -1))
     env, (rows, actions) = interface.exported, _episode(policy)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 
 Plan = dict[str, Any]
 Step = dict[str, Any]
@@ -114,14 +114,14 @@ def _part(step: Step) -> str:
     return _PARTS.get(step["kind"]) or f"the function {step['name']}"
 
 
-class Chain(NamedTuple):
+class DenseChain(NamedTuple):
     """A plan's dense layers, which lead one into the next and end in a tanh."""
 
     layers: list[Step]
     activation: str
 
     @classmethod
-    def of(cls, plan: Plan) -> "Chain":
+    def of(cls, plan: Plan) -> "DenseChain":
         layers = [step for step in plan["steps"] if step["kind"] == "dense"]
         if not layers:
             raise UnrepresentableError("it has no dense layer")

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_train._actor.actor import dense_layers
 from td3_train._actor.layers import Layer, run
 from td3_train._actor.normalizer import Normalizer

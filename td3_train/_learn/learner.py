@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._actor.actor import deviation_sum, log_deviations
 from td3_train._actor.layers import Linear
 from td3_train._arrays import Rows

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_train import _update
 from td3_train._actor.trained import ACTORS
 from td3_train._arrays import Rows

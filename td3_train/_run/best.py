@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 from td3_train._actor.trained import TrainedActor
 from td3_train._config.schema import Config
 from td3_train._evaluate.episodes import Evaluation

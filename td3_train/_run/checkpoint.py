@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from td3_serve._errors import UsageError
-from td3_serve._files import replacing
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.files import replacing
 from td3_train._config.schema import BEFORE_THE_SETTING, Config
 from td3_train._errors import CheckpointError, newer_content, newer_format
 from td3_train._run.migration import from_version_1

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from td3_serve._errors import UsageError
-from td3_serve._files import write_atomically
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.files import write_atomically
 
 CONFIG = "config.toml"
 VERSIONS = "versions.json"

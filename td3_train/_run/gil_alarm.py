@@ -23,7 +23,7 @@ class GilAlarm:
         self, handler: Callable[[], None], seconds: float, wakeups: int, stops: Iterable[int]
     ) -> None:
         self._parent = os.getpid()
-        script = Path(__file__).with_name("sentinel.py")
+        script = Path(__file__).with_name("alarm_process.py")
         arguments = script, seconds, self._parent, wakeups, int(_ALARM), *map(int, stops)
         self._sentinel = subprocess.Popen(
             [sys.executable, "-I", "-S", *map(str, arguments)],

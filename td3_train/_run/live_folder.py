@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from td3_serve._errors import Td3Error, UsageError
-from td3_serve._files import replacing
+from td3_serve._shared.errors import Td3Error, UsageError
+from td3_serve._shared.files import replacing
 from td3_train._run import folder as run_folder
 
 

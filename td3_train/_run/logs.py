@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from td3_serve._errors import UsageError
 from td3_serve._ros.bags import bag_at
+from td3_serve._shared.errors import UsageError
 from td3_train._agent.state import AgentState
 from td3_train._config.schema import Config
 from td3_train._data.recordings import Reward

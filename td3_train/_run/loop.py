@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from td3_serve._errors import Td3Error, UsageError
+from td3_serve._shared.errors import Td3Error, UsageError
 from td3_train._actor.actor import Actor, ActorController
 from td3_train._actor.diagnosis import diagnose
 from td3_train._actor.trained import TrainedActor
@@ -29,7 +29,7 @@ from td3_train._run.checkpoint import Checkpoint, write_checkpoint
 from td3_train._run.live_folder import LiveFolder
 from td3_train._run.metrics import Metrics
 from td3_train._run.offline import NoCollection
-from td3_train._run.time_limit import Found, TimeLimits, Trial
+from td3_train._run.time_limit import DetectedLimits, TimeLimits, Trial
 from td3_train._run.totals import EpisodeTotals
 from td3_train._run.watchdog import Watchdog
 
@@ -61,13 +61,13 @@ Callback = Callable[[Progress], bool | None]
 
 
 class Loop:
-    """`judges` are the envs to evaluate on. Without them, the source's own envs do."""
+    """`eval_envs` are the envs to evaluate on. Without them, the source's own envs do."""
 
     def __init__(
         self,
         state: AgentState,
         source: "Collector | WorkerPool | NoCollection",
-        judges: EnvBatch | None,
+        eval_envs: EnvBatch | None,
         best: Best,
         limits: TimeLimits,
         folder: LiveFolder,
@@ -81,8 +81,8 @@ class Loop:
         self._totals = EpisodeTotals(source.count)
         self._evaluate_on: Callable[[Actor, int, Plan, Callable[[], None]], Evaluation]
         if isinstance(source, Collector):
-            self._host = None if judges else source
-            self._evaluate_on = partial(self._run_episodes_on, judges or source.envs)
+            self._host = None if eval_envs else source
+            self._evaluate_on = partial(self._run_episodes_on, eval_envs or source.envs)
         else:
             self._host, self._evaluate_on = None, source.evaluate
             source.on_gap = self._end_episodes
@@ -137,7 +137,7 @@ class Loop:
             self._totals.restore(checkpoint.state["episodes"])
             self._evaluated_at = self._newest_actor = checkpoint.state["evaluated_at"]
         if self._config.max_episode_steps == checkpoint.config.max_episode_steps == "auto":
-            self._limits.found = Found(*checkpoint.state.get("time_limits", ()))
+            self._limits.found = DetectedLimits(*checkpoint.state.get("time_limits", ()))
             self._use_time_limits()
 
     def resume(self) -> None:

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from td3_serve._errors import UsageError, printable
-from td3_serve._files import write_atomically
-from td3_serve._text import as_text, delimiter_of
+from td3_serve._shared.errors import UsageError, printable
+from td3_serve._shared.files import write_atomically
+from td3_serve._shared.text import as_text, delimiter_of
 from td3_train._envs.batch import Steps
 from td3_train._envs.info import MOST_NAMES, InfoMeans
 from td3_train._evaluate.episodes import Evaluation

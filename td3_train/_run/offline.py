@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train._actor.actor import Actor, ActorController
 from td3_train._config.schema import Config
 from td3_train._config.settings import Settings
@@ -25,16 +25,16 @@ class NoCollection:
 
     count, time_limit = 1, 0
 
-    def __init__(self, judges: EnvBatch | None) -> None:
-        self._judges = judges
+    def __init__(self, eval_envs: EnvBatch | None) -> None:
+        self._eval_envs = eval_envs
         self.on_gap: Callable[[Any], None] = lambda _: None
 
     def evaluate(
         self, actor: Actor, seed: int, plan: Plan, on_step: Callable[[], None]
     ) -> Evaluation:
-        assert self._judges
-        controller = ActorController(actor, self._judges.count)
-        return Episodes(*plan).run(self._judges, controller, seed, on_step).result()
+        assert self._eval_envs
+        controller = ActorController(actor, self._eval_envs.count)
+        return Episodes(*plan).run(self._eval_envs, controller, seed, on_step).result()
 
     def capture(self) -> tuple[dict[str, Any], Arrays]:
         """What a `Collector` takes for no episode yet, so that the run can go on online."""

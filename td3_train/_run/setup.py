@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium
 
-from td3_serve._errors import Td3Error, UsageError, listing
+from td3_serve._shared.errors import Td3Error, UsageError, listing
+from td3_serve._shared.libraries import require
 from td3_train._agent.state import AgentState
-from td3_train._cluster import require_ray
 from td3_train._collect.collector import Collector
 from td3_train._config.schema import Config
 from td3_train._config.settings import Settings, amend, merge, read_settings, resolve, to_toml
@@ -266,7 +266,7 @@ class Setup:
             )
         return envs
 
-    def _judges(self, state: AgentState, envs: EnvBatch) -> EnvBatch | None:
+    def _eval_envs(self, state: AgentState, envs: EnvBatch) -> EnvBatch | None:
         """None where training's envs have to do."""
         config, maker = state.config, self._maker
         source: Any = self.eval_env
@@ -296,10 +296,10 @@ class Setup:
         add_logs(state, logs, self.reporter.say)
         if config.eval_episodes and not envs:
             raise UsageError("name the env to evaluate on, or set eval_episodes to 0")
-        judges = None
+        eval_envs = None
         if envs and not config.workers and not (config.offline and self.eval_env is None):
-            judges = self._judges(state, envs)
-        eval_env = outline(judges.env) if judges and self.eval_env is not None else None
+            eval_envs = self._eval_envs(state, envs)
+        eval_env = outline(eval_envs.env) if eval_envs and self.eval_env is not None else None
         best = Best(self.live_folder, config, bool(envs and envs.has_own_rewards), eval_env)
         around = (
             TimeLimits(config, envs.env if envs else None),
@@ -308,7 +308,7 @@ class Setup:
             self.watchdog,
         )
         if config.offline or not envs:
-            loop = Loop(state, NoCollection(judges or envs), None, best, *around)
+            loop = Loop(state, NoCollection(eval_envs or envs), None, best, *around)
         elif config.workers:
             loop = Loop(state, self._workers(state, name, envs.count), None, best, *around)
         elif self.address:
@@ -317,9 +317,9 @@ class Setup:
             collector = Collector(
                 envs, state.act, config, state.interface, config.seed, config.replay_episode
             )
-            loop = Loop(state, collector, judges, best, *around)
-        state.reviewer.say = state.executor.say = self.reporter.say
-        state.reviewer.otherwise = [_UNSCALED] * (config.normalize_observations is None)
+            loop = Loop(state, collector, eval_envs, best, *around)
+        state.scale_monitor.say = state.executor.say = self.reporter.say
+        state.scale_monitor.otherwise = [_UNSCALED] * (config.normalize_observations is None)
         return loop
 
     def _workers(self, state: AgentState, name: str | None, envs: int) -> "WorkerPool":
@@ -327,7 +327,7 @@ class Setup:
             raise UsageError(
                 "workers make their own envs. Give the env's name, not an object, and no eval_env"
             )
-        require_ray("--workers")
+        require("ray")
         from td3_train._cluster.session import connected
         from td3_train._collect.worker_pool import WorkerPool
 

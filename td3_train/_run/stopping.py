@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from td3_serve._errors import Td3Error
+from td3_serve._shared.errors import Td3Error
 from td3_train._envs.make import describe_failure
 from td3_train._errors import DivergenceError, TrainingError
 from td3_train._run import watchdog as waits

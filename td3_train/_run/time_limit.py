@@ -31,7 +31,7 @@ def _stated_limit(env: AnyEnv) -> int:
 
 
 @dataclass
-class Found:
+class DetectedLimits:
     """What a run has found out, and keeps in its checkpoint. A limit of 0 is none."""
 
     restart: int = 0
@@ -50,7 +50,7 @@ class TimeLimits:
     def __init__(self, config: Config, env: "AnyEnv | None") -> None:
         self._config, given = config, config.max_episode_steps
         self._is_automatic, self._stated = given == "auto", 0 if env is None else _stated_limit(env)
-        self.found = Found() if given == "auto" else Found(given, given)
+        self.found = DetectedLimits() if given == "auto" else DetectedLimits(given, given)
         # The run's step before which no episode can be long enough to matter.
         self._due_at = 0
 

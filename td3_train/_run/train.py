@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._actor.diagnosis import diagnose
 from td3_train._agent.agent import Agent, state_of
 from td3_train._config.editing import write_config
@@ -114,7 +114,7 @@ def train(
             stacklevel=2,
         )
     state, best = state_of(agent), loop.best.actor
-    state.reviewer.name_outliers(agent.steps)
+    state.scale_monitor.name_outliers(agent.steps)
     if diagnosis := diagnose(best if best and best.is_trained else state.trained()):
         warnings.warn(diagnosis.text, stacklevel=2)
     if verdict := loop.best.verdict():

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._data.first_steps import Recorded
 from td3_train._spec.network import Controller, Network
 from td3_train._spec.terms.reference import Episode

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 
 # A rate is summed over so many steps, which keeps an env's own noise from mattering.
 _STEPS = 3

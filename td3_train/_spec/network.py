@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
-from td3_serve._errors import UsageError
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._envs.actions import round_inward
 from td3_train._envs.spaces import LARGEST_BOUND
 from td3_train._exporters import walk

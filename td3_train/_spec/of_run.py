@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from td3_serve._errors import UsageError, listing
+from td3_serve._shared.errors import UsageError, listing
 from td3_train._envs.declared import DeclaredSpec, LastAction
 from td3_train._envs.interface import Interface
 from td3_train._envs.spaces import Observations

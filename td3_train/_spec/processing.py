@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.observation import Doubles
 from td3_train._exporters.graph import GraphBuilder, is_batched
 from td3_train._spec.network import Controller, Network, bounded, finish, scaled
 from td3_train._spec.safety import with_safety

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from td3_serve._errors import UsageError, did_you_mean
-from td3_serve._kinds import fits, implied_kind
+from td3_serve._shared.errors import UsageError, did_you_mean
+from td3_serve._shared.kinds import fits, implied_kind
 from td3_train._exporters.safety import Safety, implied_action_kinds
 from td3_train._spec.network import Network
 from td3_train._spec.schema import Action, Spec, Term, limits, per_element

@@ -10,9 +10,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from td3_serve import _core
-from td3_serve._errors import UsageError, did_you_mean
-from td3_serve._kinds import fits
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError, did_you_mean
+from td3_serve._shared.kinds import fits
+from td3_serve._shared.observation import Doubles
 from td3_train._config.schema import ActionKind
 from td3_train._config.toml_file import read_toml
 from td3_train._spec.network import Bounds
@@ -60,7 +60,7 @@ _EXPECTED = {
 }
 
 
-class Table(BaseModel):
+class SpecTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     @model_validator(mode="before")
@@ -77,7 +77,7 @@ class Table(BaseModel):
         return lowered
 
 
-class Action(Table):
+class Action(SpecTable):
     names: list[Name] | None = None
     scale: Numbers | None = None
     offset: Numbers | None = None
@@ -99,13 +99,13 @@ class Action(Table):
         return limits(self.raw_clip, size, "the action's raw_clip")
 
 
-class Hold(Table):
+class Hold(SpecTable):
     names: Annotated[list[Name], Field(min_length=1)]
     target: Numbers
     extras: dict[Name, Numbers] = {}
 
 
-class History(Table):
+class HistorySpec(SpecTable):
     layout: Literal["by_term", "by_frame"]
     fill: Literal["first", "zeros"]
     length: Length | None = None
@@ -119,7 +119,7 @@ class History(Table):
         return self
 
 
-class Term(Table):
+class Term(SpecTable):
     name: Name
     names: list[Name] | Literal["action"] | None = None
     size: Annotated[int, Field(ge=1, le=_core.max_elements)] | None = None
@@ -185,7 +185,7 @@ class Term(Table):
         return {size for size in sizes if size is not None} or usual
 
 
-class Statistics(Table):
+class NormalizerSpec(SpecTable):
     formula: Literal["sb3", "rl_games", "rsl_rl", "skrl", "standard", "none"]
     file: str | None = None
     mean: list[Number] | None = None
@@ -195,13 +195,13 @@ class Statistics(Table):
     clip: Annotated[float, Field(gt=0)] | None = None
 
 
-class Spec(Table):
+class Spec(SpecTable):
     period: Seconds | None = None
     action: Action = Action()
     hold: Hold | None = None
-    history: History | None = None
+    history: HistorySpec | None = None
     observation: list[Term] = []
-    normalizer: Statistics | None = None
+    normalizer: NormalizerSpec | None = None
 
     @model_validator(mode="after")
     def _history_is_whole(self) -> Self:

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from td3_serve._errors import UsageError
-from td3_train._cluster import require_ray
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.libraries import require
 from td3_train._config.schema import Config, warmup
 from td3_train._config.settings import PathLike, Settings, as_paths, gather, merge
 from td3_train._data.sources import is_minari
@@ -48,7 +48,7 @@ def sweep(
     **settings: Any,
 ) -> Summary:
     """Do what `td3 sweep` does. `grid` maps settings to their values. The rest is as in `train`."""
-    require_ray("a sweep")
+    require("ray")
     if not isinstance(env, str | None):
         raise UsageError("trials make their own envs. Give the env's name, not an object")
     given = gather(config, settings, preset, env)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._sweeps.record import Candidate, Outcome
 
 _RESAMPLES, _MOST_DRAWS = 10_000, 10_000_000

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
-from td3_serve._errors import UsageError, listing
-from td3_serve._files import write_atomically
+from td3_serve._shared.errors import UsageError, listing
+from td3_serve._shared.files import write_atomically
 from td3_train._config import version1
 from td3_train._config.presets import PRESETS, longest_warmup
 from td3_train._config.schema import BEFORE_THE_SETTING, INCIDENTAL, Config, first_update, warmup

@@ -15,16 +15,16 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from td3_serve._errors import UsageError, printable
+from td3_serve._shared.errors import UsageError, printable
 from td3_train._cluster.env_package import EnvPackage
 from td3_train._cluster.tasks import Bundles, Tasks, actor_on_this_node
 from td3_train._config.schema import Config
 from td3_train._reporter import Reporter
 from td3_train._run.folder import holds_run
 from td3_train._run.interrupts import Interrupts
+from td3_train._sweeps.folder_sync import FolderSync
 from td3_train._sweeps.ranking import Score, in_order
 from td3_train._sweeps.record import Candidate, Outcome, Record, Trial
-from td3_train._sweeps.relay import Relay
 from td3_train._sweeps.trial import run_trial
 
 # Ray ends the process after one call, and calls again if the process or its node is lost. As a
@@ -92,7 +92,7 @@ class Scheduler:
             f"step {max(each.milestones[stage] for each, _ in due)}, each on {own['CPU']:g} CPU "
             f"and {own['GPU']:g} GPU"
         )
-        with actor_on_this_node(Relay) as relay:
+        with actor_on_this_node(FolderSync) as relay:
             shared = self.folder.resolve(), list(map(Path, self.record.data)), package, relay
             with closing(Tasks()) as tasks:
                 for candidate, trial in due:

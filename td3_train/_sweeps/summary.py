@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from td3_serve._errors import printable, text_cell
-from td3_serve._files import replacing, write_atomically
-from td3_serve._own_files import MARK
+from td3_serve._shared.errors import printable, text_cell
+from td3_serve._shared.files import replacing, write_atomically
+from td3_serve._shared.own_files import MARK
 from td3_train._sweeps.ranking import Score
 from td3_train._sweeps.record import as_text, label_of
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import Td3Error, UsageError
-from td3_serve._files import fingerprint
+from td3_serve._shared.errors import Td3Error, UsageError
+from td3_serve._shared.files import fingerprint
 from td3_train._cluster import tasks
 from td3_train._cluster.env_package import EnvPackage
 from td3_train._cluster.session import session_folder
@@ -22,8 +22,8 @@ from td3_train._envs.make import describe_failure
 from td3_train._run.checkpoint import read_header, read_state
 from td3_train._run.folder import BEST, CONFIG, LATEST, holds_run
 from td3_train._run.metrics import read_metrics
+from td3_train._sweeps.folder_sync import read_run, write_run
 from td3_train._sweeps.record import Outcome, Trial, first_difference
-from td3_train._sweeps.relay import read_run, write_run
 
 
 def _expect_same(settings: Settings, folder: Path) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 from td3_train._config.settings import Settings, known_name, parse_value
 from td3_train._config.toml_file import read_toml
 

@@ -11,16 +11,16 @@ from agents import SMALL
 from hypothesis import given, strategies as st
 from scipy import stats
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import sweep, train
 from td3_train._config.presets import PRESETS
 from td3_train._evaluate.plot import curves
 from td3_train._reporter import Reporter
 from td3_train._run.interrupts import Interrupts
 from td3_train._sweeps import _amended, summary
+from td3_train._sweeps.folder_sync import FolderSync
 from td3_train._sweeps.ranking import Score, bootstrap_interval, in_order, interquartile_mean
 from td3_train._sweeps.record import Outcome, Record
-from td3_train._sweeps.relay import Relay
 from td3_train._sweeps.scheduler import Scheduler
 from td3_train._sweeps.variants import combine, parse_grid, read_search
 
@@ -275,11 +275,11 @@ def test_workers_refuse_what_they_cannot_use(tmp_path):
 
 @pytest.mark.parametrize("command", [["sweep"], ["train", "--workers", "2"]])
 def test_without_ray_the_message_says_how_to_install_it(tmp_path, command):
-    program = "import sys; sys.modules['ray'] = None; from td3_train._main import main; main()"
+    program = "import sys; sys.modules['ray'] = None; from td3_serve._cli.main import main; main()"
     words = [sys.executable, "-c", program, *command, "Pendulum-v1"]
     done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
-    assert 'pip install ".[ray]"' in done.stderr
+    assert "pip install ray" in done.stderr
 
 
 @given(st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=30))
@@ -334,7 +334,7 @@ def test_the_summary_is_misled_by_no_outlier_survivor_or_text(tmp_path):
 
 
 def test_an_attempt_that_was_given_up_cannot_overwrite_a_later_one(tmp_path):
-    relay = Relay()
+    relay = FolderSync()
     old, new = (relay.load(tmp_path / "run", [])[0] for _ in range(2))
     for attempt, text in (new, b"abc"), (old, b"old"):
         relay.store(tmp_path / "run", attempt, {"latest.safetensors": np.frombuffer(text, "u1")})

@@ -17,7 +17,7 @@ from lab_envs import events
 from safetensors.numpy import load_file
 
 from td3_serve import Policy
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import export, sweep, train
 from td3_train._cluster import env_package
 from td3_train._cluster.session import connected

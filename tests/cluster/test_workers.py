@@ -17,7 +17,7 @@ from clusters import PATIENCE, started, two_nodes
 from lab_envs import events
 from plant_envs import Arm
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import Agent, TrainingError, sweep, train
 from td3_train._agent.agent import state_of
 from td3_train._cluster.session import connected

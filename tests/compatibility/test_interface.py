@@ -20,7 +20,7 @@ from programs import output_of
 import td3_serve.realtime
 import td3_serve.server
 import td3_train
-from td3_serve._recording import Header
+from td3_serve._recording.reader import Header
 from td3_train._cli import app
 from td3_train._config.presets import PRESETS
 

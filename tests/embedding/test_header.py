@@ -14,7 +14,7 @@ from programs import output_of, td3
 from real_policies import import_real
 
 from td3_serve import Fault, Policy, Runner, _core
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import export, train
 
 

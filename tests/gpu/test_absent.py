@@ -9,7 +9,7 @@ import pytest
 from programs import output_of, td3
 
 from td3_serve import Policy, PolicyError
-from td3_serve._crossover import first_lasting_lead
+from td3_serve._bench.crossover import first_lasting_lead
 from td3_train import export
 
 HIDDEN = os.environ | {"CUDA_VISIBLE_DEVICES": "", "LD_LIBRARY_PATH": ""}

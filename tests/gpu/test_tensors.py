@@ -10,8 +10,9 @@ import torch
 from agents import uneven_agent
 from graphs import episode, nodes_of, normal, onnx_model, saved
 
-from td3_serve import Policy, _core, _devices as devices
-from td3_serve._errors import UsageError
+from td3_serve import Policy, _core
+from td3_serve._runtime import devices
+from td3_serve._shared.errors import UsageError
 from td3_train import export
 
 

@@ -13,7 +13,7 @@ from robots import without_kinds
 from toy_envs import Follow
 
 from td3_serve import Policy
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import export, train
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from td3_serve import PolicyError
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 OBS = normal(20, 3) * 3
 GIVEN = {"activation": "relu", "output": "tanh", "bounds": "-2,0:2,10"}

@@ -21,7 +21,7 @@ from programs import td3
 from torch import nn
 
 from td3_serve import FallbackWarning, Policy, PolicyError, Runner
-from td3_serve._errors import Td3Error, UsageError
+from td3_serve._shared.errors import Td3Error, UsageError
 
 W = normal(3, 2)
 OBS = normal(12, 3)

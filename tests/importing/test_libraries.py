@@ -13,7 +13,7 @@ import torch
 from graphs import episode, imported
 
 from td3_serve import PolicyError
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 BOUNDS = {"bounds": "-2,0:2,10"}
 ELU = {"activation": "elu"}

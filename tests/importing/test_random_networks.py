@@ -12,7 +12,7 @@ from graphs import imported, normal
 from safetensors.torch import save_file
 from torch import nn
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 OBS = normal(16, 5) * 2
 # As --layers has them.

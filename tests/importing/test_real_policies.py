@@ -17,8 +17,8 @@ from real_policies import manifest_entry
 from sb3_contrib.ars.policies import ARSPolicy
 
 from td3_serve import Policy, PolicyError, instruction_sets
-from td3_serve._bench import measure
-from td3_serve._errors import UsageError
+from td3_serve._bench.latency import measure
+from td3_serve._shared.errors import UsageError
 from td3_train._evaluate.command import evaluate_and_report as evaluate
 from td3_train._importers.checkpoints.pickles import load_checkpoint
 

@@ -11,8 +11,8 @@ from scipy.signal import lfilter
 from scipy.spatial.transform import Rotation
 
 from td3_serve import Fault, Policy, Runner
-from td3_serve._bench import _sample_observations
-from td3_serve._errors import PolicyError, UsageError
+from td3_serve._bench.latency import _sample_observations
+from td3_serve._shared.errors import PolicyError, UsageError
 from td3_train import export
 
 X = {"name": "x", "size": 1}

@@ -6,7 +6,7 @@ import pytest
 from graphs import episode, imported, nodes_of, onnx_model, plain_actions, saved
 
 from td3_serve import Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 
 def echo(tmp_path, size, kept=None):

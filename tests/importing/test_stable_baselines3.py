@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 from td3_serve import PolicyError, Runner
-from td3_serve._errors import Td3Error, UsageError
+from td3_serve._shared.errors import Td3Error, UsageError
 
 OBS = normal(20, 3) * 3
 

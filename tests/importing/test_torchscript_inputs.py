@@ -9,7 +9,7 @@ from graphs import episode, imported, normal
 from torch import Tensor, nn
 
 from td3_serve import Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 
 def saved(form, module, path, *shapes):

@@ -10,7 +10,7 @@ from graphs import imported, nodes_of, normal, onnx_model, saved
 from vendor_models import MENAGERIE, SDK, robot
 
 from td3_serve import Fault, Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 LAB = {
     "joint_ids_map": [3, 0, 9, 6, 4, 1, 10, 7, 5, 2, 11, 8],

@@ -34,9 +34,9 @@ from std_msgs.msg import Float64MultiArray
 from std_srvs.srv import SetBool, Trigger
 
 from td3_serve import Policy
-from td3_train._main import main
+from td3_serve._cli.main import main
 
-TD3 = [sys.executable, "-c", "from td3_train._main import main; main()", "ros"]
+TD3 = [sys.executable, "-c", "from td3_serve._cli.main import main; main()", "ros"]
 PATIENCE, START = 60, 100
 
 

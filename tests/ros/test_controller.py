@@ -5,19 +5,19 @@ import pytest
 from bags import twist
 
 from td3_serve import Policy
-from td3_serve._ros.controller import Controller
+from td3_serve._ros.controller import StateMachine
 from td3_serve._ros.fields import Field
-from td3_serve._ros.layout import Layout
+from td3_serve._ros.layout import PolicyLayout
 from td3_serve._ros.sensors import Sensors
 
 
 def commanded(file, velocity, max_command=None):
     """Enabled at the time 10, just after one command."""
     policy = Policy(file)
-    sensors = Sensors(layout := Layout.of(policy.contract))
+    sensors = Sensors(layout := PolicyLayout.of(policy.contract))
     sensors.bind(layout.terms[0], Field("/cmd_vel"), "geometry_msgs/msg/Twist")
     sensors.receive("/cmd_vel", 10, twist([*velocity[:2], 0], [0, 0, velocity[2]]))
-    controller = Controller(policy, sensors, max_command, max_age=0.06)
+    controller = StateMachine(policy, sensors, max_command, max_age=0.06)
     assert controller.enable(10) == ""
     return controller
 

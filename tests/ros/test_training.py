@@ -10,7 +10,7 @@ from bags import imu, joint_state, message, write_bag
 from gymnasium.spaces import Box, Dict
 
 from td3_serve import Policy
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import export, train
 
 SETTINGS = SMALL | {"offline": True, "steps": 10, "eval_episodes": 0, "progress": False}

@@ -11,8 +11,8 @@ from programs import td3
 from real_policies import FOLDER, import_real
 
 from td3_serve import Policy, PolicyError, Runner, instruction_sets
-from td3_serve._bench import _sample_observations
-from td3_serve._errors import UsageError
+from td3_serve._bench.latency import _sample_observations
+from td3_serve._shared.errors import UsageError
 from td3_train import export
 
 FORMATS = ["float16", "int8"]

@@ -10,8 +10,8 @@ from graphs import onnx_model, saved
 from onnx.helper import make_node
 
 from td3_serve import Policy, PolicyError, Runner
-from td3_serve._backends.onnx_runtime import open_session
-from td3_serve._bench import measure
+from td3_serve._bench.latency import measure
+from td3_serve._runtime.backends.onnx_runtime import open_session
 
 
 @pytest.mark.parametrize(("output", "expected"), [("x", [1, 2]), ("c", [7, 8])])

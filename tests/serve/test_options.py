@@ -31,7 +31,7 @@ def make(request, policy):
         yield lambda **options: Client(server.urls[0], 30, **options)
 
 
-def test_r2_arrays_and_terms_are_in_the_callers_order(make):
+def test_arrays_and_terms_are_in_the_callers_order(make):
     runner = make(**ORDER)
     for observation in (
         [3, 2, 1],

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from onnx.helper import make_node
 
 from td3_serve import FallbackWarning, Policy, PolicyError, Runner, _core
-from td3_serve._backends import torchscript_archive as archive
+from td3_serve._runtime.backends import torchscript_archive as archive
 from td3_train import export
 from td3_train._exporters.contract import read_entries, write_entries
 
@@ -52,7 +52,7 @@ def test_the_contract_is_read_only(policy_file):
 
 
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)
-def test_e5_one_changed_byte_in_the_weights_is_refused(policy_file, tmp_path, backend):
+def test_one_changed_byte_in_the_weights_is_refused(policy_file, tmp_path, backend):
     data = bytearray(policy_file.read_bytes())
     data[data.index(onnx.load(policy_file).graph.initializer[0].raw_data)] ^= 1  # the lowest bit
     (tmp_path / "p.onnx").write_bytes(data)
@@ -61,7 +61,7 @@ def test_e5_one_changed_byte_in_the_weights_is_refused(policy_file, tmp_path, ba
 
 
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)
-def test_e5_a_changed_bound_is_refused(policy_file, tmp_path, backend):
+def test_a_changed_bound_is_refused(policy_file, tmp_path, backend):
     model = onnx.load(policy_file)
     next(e for e in model.metadata_props if e.key == "td3.action_high").value = "[3.0]"
     with pytest.raises(PolicyError, match="checksum"):
@@ -69,7 +69,7 @@ def test_e5_a_changed_bound_is_refused(policy_file, tmp_path, backend):
 
 
 @pytest.mark.parametrize("entry", ["data/0", "extra/td3.action_high"])
-def test_e5_holds_for_torchscript(script_file, tmp_path, entry):
+def test_a_changed_torchscript_file_is_refused(script_file, tmp_path, entry):
     entries = archive.unpack(script_file.read_bytes())
     entries[entry] = entries[entry][:1] + bytes([entries[entry][1] ^ 1]) + entries[entry][2:]
     (tmp_path / "p.pt").write_bytes(archive.pack(entries))

@@ -9,8 +9,8 @@ import pytest
 from graphs import amplifier, normal
 
 from td3_serve import Fault, Policy, PolicyError, Recorder, RecordingError, Runner, read_recording
-from td3_serve._errors import UsageError
 from td3_serve._replay import replay
+from td3_serve._shared.errors import UsageError
 
 
 def kinds(report):

@@ -10,8 +10,9 @@ from graphs import episode, imported, nodes_of, normal, onnx_model, saved
 from programs import td3
 
 from td3_serve import Policy
-from td3_serve._errors import UsageError
-from td3_serve._replay import arrays, replay, text
+from td3_serve._logs import arrays, text
+from td3_serve._replay import replay
+from td3_serve._shared.errors import UsageError
 
 SPEC = """
 action.names = ["=left", "right", "tail"]
@@ -180,7 +181,7 @@ def test_a_healthy_log_has_no_findings(tmp_path, named, rows, seed):
     assert findings(named, tmp_path, rows, normal(300, 3, seed=seed) * 0.4)[0] == []
 
 
-def test_r7_a_joint_in_degrees_is_named(tmp_path, named, rows):
+def test_a_joint_in_degrees_is_named(tmp_path, named, rows):
     rows[:, 1] = np.degrees(rows[:, 1])
     rows[9, 1] = 199  # a glitch does not hide it
     found, report = findings(named, tmp_path, rows)

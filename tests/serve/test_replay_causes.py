@@ -9,10 +9,12 @@ import pytest
 from graphs import amplifier, episode, imported, nodes_of, normal, onnx_model, saved
 from safetensors.numpy import save_file
 
-from td3_serve import Policy, PolicyError, Runner, _recording as recording
-from td3_serve._display import show_replay
-from td3_serve._errors import UsageError
-from td3_serve._replay import replay, text
+from td3_serve import Policy, PolicyError, Runner
+from td3_serve._cli.display import show_replay
+from td3_serve._logs import text
+from td3_serve._recording import reader as recording
+from td3_serve._replay import replay
+from td3_serve._shared.errors import UsageError
 
 STORED = Path(__file__).parents[1] / "compatibility/version1"
 JOINTS = ["hip", "knee", "ankle", "waist", "elbow", "wrist"]

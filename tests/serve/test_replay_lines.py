@@ -16,8 +16,8 @@ from graphs import imported, nodes_of, normal, onnx_model, saved
 from hypothesis import given, settings, strategies as st
 
 from td3_serve import Recorder, Runner
-from td3_serve._errors import UsageError
 from td3_serve._replay import replay
+from td3_serve._shared.errors import UsageError
 
 SPEC = 'observation = [{name = "joint", names = ["hip", "knee"]}, {name = "speed", size = 1}]'
 HEADER = "joint.hip,joint.knee,speed"

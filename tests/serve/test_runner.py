@@ -30,7 +30,7 @@ def make(request, memory_file):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e300])
 @pytest.mark.parametrize("element", [0, 1])
-def test_r1_a_non_finite_element_is_a_fault_that_leaves_memory_alone(make, value, element):
+def test_a_non_finite_element_is_a_fault_that_leaves_memory_alone(make, value, element):
     runner, undisturbed = make(fallback="hold"), make()
     observation = np.array(GOOD)
     observation[element] = value

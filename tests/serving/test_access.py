@@ -11,8 +11,8 @@ from programs import output_of
 from servers import HTTP, PATIENCE, TCP, Process, fetch, inference
 
 from td3_serve import Client, PolicyError, StepError
-from td3_serve._address import Address
-from td3_serve._tokens import read_token
+from td3_serve._protocol.address import Address
+from td3_serve._protocol.tokens import read_token
 from td3_serve.server import Server
 from td3_serve.server._binding import expect_protection
 

@@ -85,7 +85,7 @@ def play(request, policy_file):
 
 
 @pytest.mark.parametrize("sent_in_time", [0, 10, HEADER.size + 2, -1])
-def test_r6_a_late_reply_is_dropped(play, sent_in_time):
+def test_a_late_reply_is_dropped(play, sent_in_time):
     missed = threading.Event()
 
     def script(peer):
@@ -213,7 +213,7 @@ def test_send_now_and_collect_later(summers, url):
         observation, out = np.float32([1, 2, 3]), np.zeros(3, np.float32)
         client.send(observation)
         observation[:] = np.nan  # it has been copied
-        statistics = server._service.catalog.find(None).statistics.values()
+        statistics = server._service.repository.find(None).statistics.values()
         eventually(lambda: any(sum(each.buckets) for each in statistics))  # before it is collected
         with pytest.raises(RuntimeError, match="collect"):
             client.step([0, 0, 0])
@@ -323,7 +323,7 @@ def test_a_client_that_repeats_its_action_does_not_ask(summers, url):
     with Server(summers[1], url) as server, Client(server.urls[0], PATIENCE, **options) as client:
         for row in normal(12, 3):
             np.testing.assert_array_equal(client.step(row), local.step(row))
-        statistics = server._service.catalog.find(None).statistics.values()
+        statistics = server._service.repository.find(None).statistics.values()
         assert sum(sum(each.buckets) for each in statistics) == 3
 
 

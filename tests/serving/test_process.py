@@ -76,7 +76,7 @@ def test_a_step_error_names_the_choices(policy_file, url):
 
 
 @pytest.mark.parametrize("transport", ["unix", "tcp", "http", "spin"])
-def test_r5_one_client_at_50_hz_costs_little_unless_the_server_spins(policy_file, urls, transport):
+def test_one_client_at_50_hz_costs_little_unless_the_server_spins(policy_file, urls, transport):
     def seconds_used():
         threads = Path(f"/proc/{server.pid}/task").iterdir()
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9

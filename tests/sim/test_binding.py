@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from td3_serve import Policy
-from td3_train._sim.robot import Robot
+from td3_serve._sim.robot import Robot
 
 GAINS = {"extras": {"stiffness": 20, "damping": 2}}
 WEIGHTLESS = '<option gravity="0 0 0"/>'

@@ -19,7 +19,7 @@ def explored(agent, count=4000):
 
 
 @pytest.mark.parametrize(("terminated", "discounts"), [(False, [0.25, 0.5]), (True, [0, 0])])
-def test_t3_a_window_ends_with_its_episode(terminated, discounts):
+def test_a_window_ends_with_its_episode(terminated, discounts):
     agent = small_agent(gamma=0.5, n_step=3)
     agent.observe([0], [0], 1.0, [1], False, False)
     agent.observe([1], [0], 2.0, [2], terminated, not terminated)
@@ -27,7 +27,7 @@ def test_t3_a_window_ends_with_its_episode(terminated, discounts):
     assert stored(agent) == [[[0], [1]], [[0], [0]], [2, 2], [[2], [2]], discounts]
 
 
-def test_t3_no_window_crosses_the_write_position_or_another_env():
+def test_no_window_crosses_the_write_position_or_another_env():
     agent = small_agent(gamma=0.5, n_step=3, buffer_size=17)
     for t in range(50):
         for index, start in enumerate((0, 1000)):
@@ -41,7 +41,7 @@ def test_t3_no_window_crosses_the_write_position_or_another_env():
     assert set(discounts) == {0.125}
 
 
-def test_t4_a_zero_output_is_the_middle_of_the_bounds():
+def test_a_zero_output_is_the_middle_of_the_bounds():
     agent = small_agent(action_space=Box(0, 10, (1,)))
     set_output(state_of(agent).learner.actor, 0)
     assert agent.act([3], explore=False).tolist() == [5]
@@ -58,7 +58,7 @@ def test_t4_a_zero_output_is_the_middle_of_the_bounds():
         {"warmup_steps": 9, "warmup_kind": "gaussian", "warmup_noise": 1},
     ],
 )
-def test_t5_exploration_is_independent_and_within_each_dimensions_bounds(settings):
+def test_exploration_is_independent_and_within_each_dimensions_bounds(settings):
     space = box([-1, 0, 0], [1, 1, 1])
     agent = small_agent(action_space=space, **settings)
     set_output(state_of(agent).learner.actor, 0)
@@ -95,7 +95,7 @@ def test_oparl_actors_take_turns_and_only_the_main_one_is_evaluated():
 
 
 @pytest.mark.parametrize("limit", [np.inf, np.finfo(np.float32).max])
-def test_t6_unbounded_actions_are_refused_with_the_way_to_give_bounds(limit):
+def test_unbounded_actions_are_refused_with_the_way_to_give_bounds(limit):
     space = box([-1, -limit], [1, limit])
     with pytest.raises(ValueError, match=r"action 1 is unbounded.*action_low"):
         small_agent(action_space=space)
@@ -108,13 +108,13 @@ def test_t6_unbounded_actions_are_refused_with_the_way_to_give_bounds(limit):
 
 
 @pytest.mark.parametrize("space", [Discrete(2), Box(0, 5, (1,), np.int64)])
-def test_t6_discrete_actions_are_refused(space):
+def test_discrete_actions_are_refused(space):
     with pytest.raises(ValueError, match="continuous"):
         small_agent(action_space=space)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_t7_actions_are_elements_of_their_space(dtype):
+def test_actions_are_elements_of_their_space(dtype):
     space = box([[-0.1, 0.3], [1 / 3, 2]], [[0.7, 0.9], [0.6, 2]], dtype)
     agent = small_agent(Box(-1, 1, (1,), np.float64), space, exploration_noise=3)
     for _ in range(50):
@@ -124,7 +124,7 @@ def test_t7_actions_are_elements_of_their_space(dtype):
         assert np.isfinite(agent.update().critic)
 
 
-def test_t11_the_buffer_is_normalised_when_sampled(monkeypatch):
+def test_the_buffer_is_normalised_when_sampled(monkeypatch):
     agent = small_agent(normalize_observations=True, batch_size=400, executor="torch")
     for value in [10, *[2] * 9, *[4] * 8, *[6] * 6]:
         agent.observe([value], [0], float(value), [10], False, False)

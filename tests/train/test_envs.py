@@ -29,7 +29,7 @@ def exported(run):
 @pytest.mark.parametrize(
     "kind", [SyncVectorEnv, AsyncVectorEnv, partial(AsyncVectorEnv, shared_memory=False)]
 )
-def test_t2_only_true_transitions_are_stored_in_each_autoreset_mode(short_run, mode, kind):
+def test_only_true_transitions_are_stored_in_each_autoreset_mode(short_run, mode, kind):
     env = kind([Clock, Clock, lambda: Clock(3, terminates=True)], autoreset_mode=mode)
     try:
         features, _, returns, next_features, discounts = stored(short_run(env, gamma=0.5).agent)
@@ -165,7 +165,7 @@ def vector_wrapped_follow():
 @pytest.mark.parametrize(
     "make", [wrapped_follow, vector_wrapped_follow, lambda: SyncVectorEnv([wrapped_follow] * 2)]
 )
-def test_e9_the_export_works_in_the_unwrapped_envs_units(short_run, make):
+def test_the_export_works_in_the_unwrapped_envs_units(short_run, make):
     env = make()
     before = repr(env), env.action_space
     with warnings.catch_warnings():
@@ -256,7 +256,7 @@ class Doubler(gymnasium.Wrapper):
         (lambda: AsyncVectorEnv([lambda: Doubler(gymnasium.make("Pendulum-v1"))]), ["Doubler"]),
     ],
 )
-def test_e9_any_other_wrapper_is_named_in_a_warning_and_the_contract(short_run, make, names):
+def test_any_other_wrapper_is_named_in_a_warning_and_the_contract(short_run, make, names):
     env = make()
     with pytest.warns(UserWarning, match=names[0]):
         run = short_run(env)

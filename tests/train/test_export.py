@@ -13,13 +13,13 @@ from gymnasium.spaces import Box, Dict
 from programs import td3
 
 from td3_serve import Policy, PolicyError, Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import export, train
 from td3_train._agent.agent import state_of
 from td3_train._cli import app
 
 
-def test_e1_action_scaling_is_in_the_graph(tmp_path):
+def test_action_scaling_is_in_the_graph(tmp_path):
     agent = uneven_agent()
     set_output(state_of(agent).learner.actor, math.atanh(0.5))
     actions = plain_actions(export(agent, tmp_path / "p.onnx"), [[3, 4]])
@@ -37,7 +37,7 @@ def test_a_saturated_action_never_oversteps_its_bounds(tmp_path, output):
     np.testing.assert_allclose(action, space.high if output > 0 else space.low, atol=2e-6)
 
 
-def test_e2_normalisation_travels_with_the_policy(tmp_path):
+def test_normalisation_travels_with_the_policy(tmp_path):
     run = train(
         f"{TOY_ENVS}:Follow", steps=200, out=tmp_path / "run", normalize_observations=True, **SMALL
     )
@@ -57,7 +57,7 @@ def test_e2_normalisation_travels_with_the_policy(tmp_path):
         np.testing.assert_allclose(actions, expected, atol=1e-5, rtol=0)
 
 
-def test_e3_training_and_every_runner_see_the_same_stack(tmp_path):
+def test_training_and_every_runner_see_the_same_stack(tmp_path):
     # A linear actor that shows its inputs: three frames, then the previous first action.
     agent = small_agent(
         action_space=Box(-1, 1, (4,)), actor_hidden=[], history=3, previous_action=True
@@ -159,7 +159,7 @@ def test_names_stay_text(tmp_path):
         assert Policy(path).contract.observation_names == names
 
 
-def test_t8_a_dict_means_the_same_in_any_order_and_under_any_hash_seed(tmp_path):
+def test_a_dict_means_the_same_in_any_order_and_under_any_hash_seed(tmp_path):
     a, b = np.float32([0.1, 0.2]), np.float32([0.9])
     spaces = {"b": Box(-1, 1, (1,)), "a": Box(-1, 1, (2,))}
     agent = small_agent(Dict(spaces))

@@ -15,7 +15,7 @@ from scipy.linalg import expm
 from scipy.spatial.transform import Rotation
 
 from td3_serve import Policy, Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import Agent, evaluate, export, train
 from td3_train._spec.kinematics import Series, checked_terms
 

@@ -10,7 +10,7 @@ from goal_envs import CostlyReach, Reach
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from td3_serve import Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import Agent, export, train
 
 # The columns of a stored observation, whose terms gymnasium has sorted.

@@ -9,7 +9,7 @@ from agents import SMALL, SMALL_FLAGS
 from graphs import episode, imported, nodes_of, normal, onnx_model, plain_actions, saved
 
 from td3_serve import Policy
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import export, train
 
 QUADRUPED = Path(__file__).parents[2] / "examples" / "quadruped"

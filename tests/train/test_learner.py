@@ -195,7 +195,7 @@ def sampled_targets(agent):
     ("terminated", "truncated", "target"),
     [(False, True, 6), (True, False, 1), (True, True, 1), (False, False, 6)],
 )
-def test_t1_only_termination_stops_the_bootstrap(terminated, truncated, target):
+def test_only_termination_stops_the_bootstrap(terminated, truncated, target):
     agent = small_agent(gamma=0.5)
     set_output(state_of(agent).learner.target_critics, 10)
     agent.observe([0], [0], 1.0, [1], terminated, truncated)
@@ -209,7 +209,7 @@ def test_reward_scale_scales_the_reward_alone():
     assert sampled_targets(agent) == [8] * 4
 
 
-def test_t5_target_noise_is_per_row_and_dimension_and_stays_in_bounds(monkeypatch):
+def test_target_noise_is_per_row_and_dimension_and_stays_in_bounds(monkeypatch):
     agent = small_agent(
         action_space=box([-1, 0, 0], [1, 1, 1]), batch_size=2000, target_noise=0.4, executor="torch"
     )

@@ -14,7 +14,7 @@ from graphs import amplifier, normal
 from minari.data_collector import EpisodeBuffer
 
 from td3_serve import Policy, Runner
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import evaluate, export, train
 from td3_train._agent.agent import state_of
 

@@ -7,7 +7,7 @@ import torch
 from agents import SMALL, small_agent, stored
 from gymnasium.spaces import Box, Dict
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import Agent, export, train
 from td3_train._agent.agent import state_of
 from td3_train._config.settings import parse_assignments, resolve

@@ -65,7 +65,7 @@ def copy_of_run(run, tmp_path):
     ],
 )
 @pytest.mark.filterwarnings("ignore:the actor is untrained", "error:the env's state")
-def test_t9_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, env, stop, total, settings):
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, env, stop, total, settings):
     train(env, steps=total, out=tmp_path / "whole", **SMALL | settings)
     train(env, steps=stop, out=tmp_path / "parts", **SMALL | settings)
     train(steps=total, out=tmp_path / "parts", resume=True)
@@ -109,7 +109,7 @@ def test_no_action_is_replayed_on_an_env_that_starts_differently(tmp_path):
         ("raises_at", "step 7: .*motor is hot.*toy_envs.py, line"),
     ],
 )
-def test_t10_a_failing_env_stops_the_run_with_its_checkpoint_intact(tmp_path, fault, words):
+def test_a_failing_env_stops_the_run_with_its_checkpoint_intact(tmp_path, fault, words):
     with pytest.raises(TrainingError, match=words):
         train(
             f"{TOY_ENVS}:Clock",

@@ -70,7 +70,7 @@ def test_a_callback_can_stop_the_run(tmp_path):
     assert Agent.load(tmp_path).steps == 70
 
 
-def test_t12_evaluation_ends_at_its_cap_and_says_so(tmp_path):
+def test_evaluation_ends_at_its_cap_and_says_so(tmp_path):
     with pytest.warns(UserWarning, match="cap of 30 steps"):
         run = train(
             f"{TOY_ENVS}:Clock",

@@ -9,7 +9,7 @@ from graphs import imported, nodes_of, onnx_model, saved
 from real_policies import import_real
 
 from td3_serve import Policy
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 from td3_train import export, train
 from td3_train._cli import app
 from td3_train._evaluate.command import evaluate_and_report as evaluate

@@ -49,7 +49,7 @@ def until(condition):
 
 def program(folder, arguments, plan, patience, ignored, output, prepare):
     """`td3` as the leader of a process group, like a shell's job."""
-    from td3_train._main import main
+    from td3_serve._cli.main import main
 
     os.setsid()
     os.chdir(folder)

@@ -10,8 +10,8 @@ from gymnasium.spaces import Box
 from real_policies import FOLDER, import_real
 
 from td3_serve import Fault, Policy, PolicyError, Runner, _core
-from td3_serve._backends import torchscript_archive as archive
-from td3_serve._errors import UsageError
+from td3_serve._runtime.backends import torchscript_archive as archive
+from td3_serve._shared.errors import UsageError
 from td3_train import export
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated", "ignore:.*mjlab")

@@ -56,7 +56,7 @@ CudaBackend::CudaBackend(const Device& device, const plan::Plan& plan, const Con
       layout_{contract.observation_size, contract.state_size, contract.action_size},
       layers_(plan::describe(plan)),
       step_rows_(layout_.rows_in(most_pinned_floats, most_step_rows)),
-      joiner_(contract, step_rows_, [this](const Batch& batch) { run_steps(batch); }),
+      batcher_(contract, step_rows_, [this](const Batch& batch) { run_steps(batch); }),
       batch_rows_(layout_.rows_in(most_pinned_floats, most_batch_rows)) {
   const Program program = compile(plan, contract);
   const Current current(device);
@@ -181,7 +181,7 @@ void CudaBackend::enqueue(const Batch& batch, CUstream stream) const {
     std::call_once(captured_, [&] { kept_for_graphs_ = shared_from_this(); });
   }
   Arguments given = with_batch(pipeline.arguments(), batch);
-  given.settle = true;
+  given.validates = true;
   pipeline.launch(given, stream);
 }
 

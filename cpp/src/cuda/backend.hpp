@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "cuda/pipeline.hpp"
-#include "runtime/joiner.hpp"
+#include "runtime/dynamic_batcher.hpp"
 
 namespace td3::detail::cuda {
 
@@ -15,7 +15,7 @@ class CudaBackend final : public Backend, public std::enable_shared_from_this<Cu
 
   /// Steps that arrive together share a launch. Each has a block of its own, so its action does not
   /// depend on the others.
-  std::unique_ptr<Engine> make_engine() const override { return joiner_.make_engine(); }
+  std::unique_ptr<Engine> make_engine() const override { return batcher_.make_engine(); }
   const char* name() const noexcept override { return "native"; }
   std::vector<std::string> layers() const override { return layers_; }
 
@@ -52,11 +52,11 @@ class CudaBackend final : public Backend, public std::enable_shared_from_this<Cu
   mutable std::shared_ptr<const CudaBackend> kept_for_graphs_;
 
   /// For steps, which the kernel reads and writes in the host's memory. One thread at a time gets
-  /// here through the joiner.
+  /// here through the batcher.
   std::size_t step_rows_;
   Owned<CUstream> step_stream_;
   std::optional<Pinned> step_memory_, step_done_;
-  mutable Joiner joiner_;
+  mutable DynamicBatcher batcher_;
 
   /// For batches on the host, which are copied, so that they do not hold up the steps.
   std::size_t batch_rows_;

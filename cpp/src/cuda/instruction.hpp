@@ -72,7 +72,7 @@ struct Arguments {
   float *actions, *next_states;
   Count rows;
   /// Whether to clip the actions, and to give a row with a fault NaN actions and its old state.
-  bool settle;
+  bool validates;
   /// If given, each tile sets its own entry once the host can read its outputs.
   volatile Count* done;
 };

@@ -15,9 +15,10 @@ namespace {
 class WholeTiles final : public Backend {
  public:
   WholeTiles(const CudaBackend& backend, const Pipeline& pipeline, const Contract& contract)
-      : joiner_(contract, 1, [&](const Batch& row) { repeat(backend, pipeline, contract, row); }) {}
+      : batcher_(contract, 1, [&](const Batch& row) { repeat(backend, pipeline, contract, row); }) {
+  }
 
-  std::unique_ptr<Engine> make_engine() const override { return joiner_.make_engine(); }
+  std::unique_ptr<Engine> make_engine() const override { return batcher_.make_engine(); }
   const char* name() const noexcept override { return "native"; }
 
  private:
@@ -45,7 +46,7 @@ class WholeTiles final : public Backend {
     take(next_states, row.next_states);
   }
 
-  mutable Joiner joiner_;
+  mutable DynamicBatcher batcher_;
 };
 
 }  // namespace

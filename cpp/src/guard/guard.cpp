@@ -17,23 +17,23 @@ std::int32_t callers_element(const Order& order, std::int32_t element) noexcept 
 
 }  // namespace
 
-Guard::Guard(const Interface& interface, Seat& seat, Shared& shared)
+Guard::Guard(const Interface& interface, PolicySlot& slot, Shared& shared)
     : interface_(&interface),
       shared_(&shared),
-      seat_(&seat),
-      work_(&seat.live),
-      motion_(interface, seat.rules),
+      slot_(&slot),
+      work_(&slot.live),
+      motion_(interface, slot.rules),
       failures_(interface),
       has_changed_(interface.observation_size),
       last_observation_(interface.observation_size),
       proposed_(interface.action_size),
       clipped_(interface.action_size) {
-  for (const TiltRule& rule : seat.rules.tilts) last_observation_[rule.elements.back()] = -1;
+  for (const TiltRule& rule : slot.rules.tilts) last_observation_[rule.elements.back()] = -1;
 }
 
 Status Guard::step(Span<const float> observation, Span<float> action, double age) noexcept {
   take_over();
-  const FloatMode mode(seat_->evaluator.policy().is_real_time());
+  const FloatMode mode(slot_->evaluator.policy().is_real_time());
   const bool due = calls_until_due_ == 0 || status_.latched;
   calls_until_due_ -= calls_until_due_ > 0;
   const bool deliverable = action.size() == interface_->action_size && action.data();
@@ -48,7 +48,7 @@ Status Guard::step(Span<const float> observation, Span<float> action, double age
   const bool evaluated = status_.ok() && due;
   if (status_.ok())
     motion_.follow((is_clipped_ ? clipped_ : proposed_).data(), observation.data(), status_);
-  if (status_.latched && deliverable) motion_.settle(status_);
+  if (status_.latched && deliverable) motion_.move_to_safe(status_);
   const float* const output = motion_.action(evaluated);
   if (shared_->ring)
     record(observation, output, age, due, evaluated);  // first: the buffers may overlap
@@ -90,16 +90,16 @@ Status Guard::screen(Span<const float> observation, double age, bool due) const 
 }
 
 const float* Guard::in_policys_order(const float* observation) noexcept {
-  const Order& order = seat_->rules.observation_order;
+  const Order& order = slot_->rules.observation_order;
   for (std::size_t i = 0; i < order.size(); ++i) work_->observation[order[i]] = observation[i];
   return order.empty() ? observation : work_->observation.data();
 }
 
 bool Guard::evaluate(const float* given) noexcept {
-  const Rules& rules = seat_->rules;
+  const Rules& rules = slot_->rules;
   const Order &observations = rules.observation_order, &actions = rules.action_order;
   const float* const observation = in_policys_order(given);
-  status_ = seat_->evaluator.propose(observation, work_->state.data(), work_->action.data(),
+  status_ = slot_->evaluator.propose(observation, work_->state.data(), work_->action.data(),
                                      work_->next_state.data());
   if (status_.ok() && !rules.target_low.empty() &&
       !all_within(work_->action.data(), rules.target_low.data(), rules.target_high.data(),
@@ -143,11 +143,11 @@ bool Guard::look_for_runaway(const float* observation) noexcept {
 }
 
 void Guard::take_over() noexcept {
-  Seat* const next = shared_->handover.take();
+  PolicySlot* const next = shared_->mailbox.take();
   if (!next) return;
-  seat_ = next;
+  slot_ = next;
   work_ = &next->live;
-  motion_.take_over(seat_->rules);
+  motion_.take_over(slot_->rules);
   if (!motion_.has_deltas()) calls_until_due_ = 0;  // a period has room for one change
   events_ |= Record::swapped;
   shared_->counted.swaps.add();
@@ -171,7 +171,7 @@ void Guard::record(Span<const float> observation, const float* output, double ag
   const unsigned flags = std::exchange(events_, 0) | (status_.latched ? Record::latched : 0u) |
                          (due ? Record::due : 0u) | (evaluated ? Record::evaluated : 0u);
   shared_->ring->add(
-      {seat_->evaluator.policy().contract().checksum, age == no_age ? 0 : age, status_, flags,
+      {slot_->evaluator.policy().contract().checksum, age == no_age ? 0 : age, status_, flags,
        observation.size() == interface_->observation_size ? observation.data() : nullptr,
        work_->state, evaluated ? proposed_.data() : nullptr, output});
 }
@@ -191,10 +191,10 @@ void Guard::rehearse(const Guard& real, Shared& unseen, Span<float> action) noex
   if (!real.policy().is_real_time()) return;
   // All sizes are equal, so these take no memory.
   *this = real;
-  work_ = &(seat_->spare = seat_->live);
+  work_ = &(slot_->spare = slot_->live);
   shared_ = &unseen;
   const float* const guess = real.last_observation_.data();
-  if (is_due()) seat_->evaluator.prepare(in_policys_order(guess), work_->state.data());
+  if (is_due()) slot_->evaluator.prepare(in_policys_order(guess), work_->state.data());
   (void)step(real.last_observation_, action, 0);
 }
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "guard/failures.hpp"
-#include "guard/handover.hpp"
 #include "guard/motion.hpp"
+#include "guard/slot_mailbox.hpp"
 #include "recording/ring.hpp"
 
 namespace td3::detail {
@@ -24,7 +24,7 @@ class Counter {
 
 /// The parts of a runner that other threads use too.
 struct Shared {
-  Handover handover;
+  SlotMailbox mailbox;
   std::shared_ptr<Ring> ring;
   std::atomic<bool> tripped{false};
   struct {
@@ -36,7 +36,7 @@ struct Shared {
 /// All but the constructor is real-time.
 class Guard {
  public:
-  Guard(const Interface& interface, Seat& seat, Shared& shared);
+  Guard(const Interface& interface, PolicySlot& slot, Shared& shared);
 
   Status step(Span<const float> observation, Span<float> action, double age) noexcept;
   void reset(const float* pose) noexcept;
@@ -54,7 +54,7 @@ class Guard {
   /// Whether the next step is to run the policy.
   bool is_due() const noexcept { return calls_until_due_ == 0 && !status_.latched; }
   Status status() const noexcept { return status_; }
-  const Policy& policy() const noexcept { return seat_->evaluator.policy(); }
+  const Policy& policy() const noexcept { return slot_->evaluator.policy(); }
   const Motion& motion() const noexcept { return motion_; }
   /// The last that the policy gave an action for. At first it is upright, and otherwise zero.
   const std::vector<float>& last_observation() const noexcept { return last_observation_; }
@@ -78,8 +78,8 @@ class Guard {
 
   const Interface* interface_;
   Shared* shared_;
-  Seat* seat_;
-  /// One of the seat's two.
+  PolicySlot* slot_;
+  /// One of the slot's two.
   Workspace* work_;
   Motion motion_;
   Failures failures_;

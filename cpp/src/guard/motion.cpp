@@ -213,7 +213,7 @@ void Motion::latch() noexcept {
   }
 }
 
-void Motion::settle(Status& status) noexcept {
+void Motion::move_to_safe(Status& status) noexcept {
   latched_call_ += latched_call_ < never_latch;
   for (std::size_t i = 0; i < action_.size(); ++i)
     scratch_[i] = between(from_[i], goal_[i], latched_call_, goal_calls_[i]);

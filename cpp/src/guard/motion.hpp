@@ -41,9 +41,9 @@ class Motion {
   void remember() noexcept;
   void go_back(Status& status) noexcept;
 
-  /// The extras become the safe ones at once, and settle() moves the action.
+  /// The extras become the safe ones at once, and move_to_safe() moves the action.
   void latch() noexcept;
-  void settle(Status& status) noexcept;
+  void move_to_safe(Status& status) noexcept;
 
   /// What the caller gets. Unless the policy has just given it, a delta is 0.
   const float* action(bool is_fresh) noexcept {

@@ -28,9 +28,9 @@ Span<const float> narrowed(Span<const double> from, std::vector<float>& to) noex
   return to;
 }
 
-Seat& first_seat(Handover& handover, const Policy& policy, const Interface& interface) {
-  handover.offer(policy, interface);
-  return *handover.take();
+PolicySlot& first_slot(SlotMailbox& mailbox, const Policy& policy, const Interface& interface) {
+  mailbox.offer(policy, interface);
+  return *mailbox.take();
 }
 
 }  // namespace
@@ -38,7 +38,7 @@ Seat& first_seat(Handover& handover, const Policy& policy, const Interface& inte
 struct Runner::Data {
   Data(const Policy& policy, const RunnerOptions& given)
       : interface(policy.contract(), given),
-        guard(interface, first_seat(shared.handover, policy, interface), shared),
+        guard(interface, first_slot(shared.mailbox, policy, interface), shared),
         copy(guard),
         buffer(policy.observation_size(), NAN),
         float_observation(policy.observation_size()),
@@ -163,7 +163,7 @@ bool Runner::reset(Span<const float> pose) noexcept {
 
 void Runner::trip() noexcept { data_->shared.tripped.store(true, std::memory_order_relaxed); }
 
-void Runner::swap(const Policy& policy) { data_->shared.handover.offer(policy, data_->interface); }
+void Runner::swap(const Policy& policy) { data_->shared.mailbox.offer(policy, data_->interface); }
 
 Counters Runner::counters() const noexcept {
   const auto& c = data_->shared.counted;

@@ -5,8 +5,8 @@
 #include <limits>
 
 #include "floats.hpp"
-#include "runtime/crew.hpp"
 #include "runtime/float_mode.hpp"
+#include "runtime/thread_pool.hpp"
 
 namespace td3::detail {
 namespace {
@@ -20,7 +20,7 @@ constexpr std::size_t work_per_thread = 400'000, long_work = 8'000'000;
 
 Batcher::Batcher(const Policy& policy, std::size_t threads)
     : policy_(policy),
-      screen_(policy.contract()),
+      validator_(policy.contract()),
       native_(dynamic_cast<const NativeBackend*>(&backend_of(policy))),
       threads_(threads) {
   if (!native_) return;
@@ -35,12 +35,12 @@ Batch Batcher::part(const Batch& batch, std::size_t first, std::size_t rows) con
           batch.next_states + first * policy_.state_size(), std::min(rows, batch.rows - first)};
 }
 
-void Batcher::settle(const Batch& batch) const noexcept {
+void Batcher::validate(const Batch& batch) const noexcept {
   for (std::size_t i = 0; i < batch.rows; ++i) {
     const Batch row = part(batch, i, 1);
-    Status status = screen_.inputs(row.observations, row.states);
-    if (status.ok()) screen_.outputs(row.actions, row.next_states, status);
-    if (status.warnings & action_clipped) screen_.clip(row.actions);
+    Status status = validator_.inputs(row.observations, row.states);
+    if (status.ok()) validator_.outputs(row.actions, row.next_states, status);
+    if (status.warnings & action_clipped) validator_.clip(row.actions);
     if (status.ok()) continue;
     std::fill_n(row.actions, policy_.action_size(), std::numeric_limits<float>::quiet_NaN());
     copy_floats(row.next_states, row.states, policy_.state_size());
@@ -49,16 +49,16 @@ void Batcher::settle(const Batch& batch) const noexcept {
 
 void Batcher::run(const Batch& batch) {
   if (native_) return run_native(batch);
-  if (backend_of(policy_).run_batch(batch)) return settle(batch);
+  if (backend_of(policy_).run_batch(batch)) return validate(batch);
   const std::unique_ptr<Engine> engine = backend_of(policy_).make_engine();
   for (std::size_t i = 0; i < batch.rows; ++i) {
     const Batch row = part(batch, i, 1);
-    if (screen_.inputs(row.observations, row.states).ok() &&
+    if (validator_.inputs(row.observations, row.states).ok() &&
         !engine->run(row.observations, row.states, row.actions, row.next_states).ok()) {
       throw Error(engine->failure());
     }
   }
-  settle(batch);
+  validate(batch);
 }
 
 void Batcher::run_native(const Batch& batch) {
@@ -82,7 +82,7 @@ void Batcher::run_native(const Batch& batch) {
       const Batch block = part(batch, first, block_size);
       executors[thread].run_rows(block.observations, block.states, block.actions, block.next_states,
                                  block.rows);
-      settle(block);
+      validate(block);
     }
   });
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/executor.hpp"
-#include "runtime/screen.hpp"
+#include "runtime/validator.hpp"
 #include "td3/policy.hpp"
 
 namespace td3::detail {
@@ -21,7 +21,7 @@ class Batcher {
   void run(const Batch& batch);
 
   /// Makes that true of outputs that were computed elsewhere.
-  void settle(const Batch& batch) const noexcept;
+  void validate(const Batch& batch) const noexcept;
 
   const Policy& policy() const noexcept { return policy_; }
 
@@ -30,7 +30,7 @@ class Batcher {
   void run_native(const Batch& batch);
 
   Policy policy_;
-  Screen screen_;
+  Validator validator_;
   const NativeBackend* native_;
   std::size_t threads_;
   /// Rows that go through the plan together, and about how many products one of them takes.

@@ -3,7 +3,7 @@
 
 #include "runtime/backend.hpp"
 #include "runtime/float_mode.hpp"
-#include "runtime/screen.hpp"
+#include "runtime/validator.hpp"
 #include "td3/policy.hpp"
 
 namespace td3::detail {
@@ -11,7 +11,7 @@ namespace td3::detail {
 class Evaluator {
  public:
   explicit Evaluator(const Policy& policy)
-      : policy_(policy), screen_(policy.contract()), engine_(backend_of(policy).make_engine()) {}
+      : policy_(policy), validator_(policy.contract()), engine_(backend_of(policy).make_engine()) {}
 
   /// Real-time. With an ok status, the action is finite and within bounds and the state is finite;
   /// otherwise the outputs mean nothing.
@@ -19,7 +19,7 @@ class Evaluator {
              float* next_state) noexcept {
     const FloatMode mode(policy_.is_real_time());
     const Status status = propose(observation, state, action, next_state);
-    if (status.warnings & action_clipped) screen_.clip(action);
+    if (status.warnings & action_clipped) validator_.clip(action);
     return status;
   }
 
@@ -27,11 +27,11 @@ class Evaluator {
   /// of bounds.
   Status propose(const float* observation, const float* state, float* action,
                  float* next_state) noexcept {
-    Status status = screen_.inputs(observation, state);
+    Status status = validator_.inputs(observation, state);
     if (!status.ok()) return status;
     const Status computed = engine_->run(observation, state, action, next_state);
     if (!computed.ok()) return computed;
-    screen_.outputs(action, next_state, status);
+    validator_.outputs(action, next_state, status);
     return status;
   }
 
@@ -45,7 +45,7 @@ class Evaluator {
 
  private:
   Policy policy_;  // before the engine, which it must outlive
-  Screen screen_;
+  Validator validator_;
   std::unique_ptr<Engine> engine_;
 };
 

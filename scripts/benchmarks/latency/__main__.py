@@ -14,7 +14,7 @@ import torch
 from benchmarks._shared import expect_known, real_policies
 from benchmarks.latency import batches, chart, files, networks, paced, steps, targets
 from td3_serve import instruction_sets
-from td3_serve._bench import processor
+from td3_serve._bench.latency import processor
 
 PARTS = ("steps", "paced", "conditions", "instruction_sets", "batches", "files", "loading")
 _PACKAGES = (

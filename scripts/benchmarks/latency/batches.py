@@ -19,7 +19,7 @@ from benchmarks.latency.race import (
     race,
 )
 from td3_serve import Policy
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 
 
 @dataclass

@@ -23,8 +23,9 @@ from benchmarks.latency.race import (
     race,
 )
 from benchmarks.latency.runtimes import RUNTIMES, ConversionError
-from td3_serve import Policy, _bench as bench, _core
-from td3_serve._observation import Floats
+from td3_serve import Policy, _core
+from td3_serve._bench import latency as bench
+from td3_serve._shared.observation import Floats
 from td3_train._importers import Options, import_policy
 
 

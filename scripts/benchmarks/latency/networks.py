@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._importers import Options, import_policy
 

@@ -11,7 +11,7 @@ import _contestants as native
 from benchmarks.latency import files, steps
 from benchmarks.latency.race import Before, Call, Condition, Contestant, Figures, race
 from td3_serve import Policy
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_serve.realtime import FixedRate
 
 PERIOD = 0.02

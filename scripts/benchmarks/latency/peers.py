@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 from benchmarks.latency.networks import Network
 from benchmarks.latency.race import Call
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 
 _MODULES = {"relu": torch.nn.ReLU, "elu": torch.nn.ELU, "tanh": torch.nn.Tanh}
 

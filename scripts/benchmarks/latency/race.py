@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 
 Before = Callable[[], object] | None
 # For each contestant, microseconds by statistic.

@@ -19,7 +19,7 @@ import onnx
 
 from benchmarks.latency import peers
 from benchmarks.latency.race import Call
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 from td3_train._exporters.contract import port_sizes
 from td3_train._exporters.portable import make_static
 

@@ -20,7 +20,7 @@ from benchmarks.latency.race import (
 )
 from benchmarks.latency.runtimes import RUNTIMES, litert_int8
 from td3_serve import Policy, Runner, instruction_sets
-from td3_serve._observation import Floats
+from td3_serve._shared.observation import Floats
 
 # Wide enough that every layer takes the format.
 _TOLERANCES = {"float16": 0.02, "int8": 0.2}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from td3_serve._files import write_atomically
+from td3_serve._shared.files import write_atomically
 
 EVAL_EVERY = 10_000
 

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks._shared import expect_known, real_policies
 from benchmarks.latency.race import Figures
 from benchmarks.serve import crowd, round_trips
-from td3_serve._bench import processor
+from td3_serve._bench.latency import processor
 
 NUISANCES = {
     "stall": crowd.stall,

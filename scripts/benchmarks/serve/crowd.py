@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.serve.process import Running, serving
 from td3_serve import Client, Policy
-from td3_serve._address import Address
-from td3_serve._observation import Floats
+from td3_serve._protocol.address import Address
+from td3_serve._shared.observation import Floats
 from td3_serve.server import Limits
 
 CLIENTS = ["unix"] * 30 + ["tcp"] * 30 + ["http"] * 4

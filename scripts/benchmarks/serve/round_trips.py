@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.latency.race import Call, Condition, Figures, expect_agreement, race
 from benchmarks.serve.process import serving
 from td3_serve import Client, Policy, Runner
-from td3_serve._backends.onnx_runtime import Session
 from td3_serve._core import PolicyFile
-from td3_serve._observation import Floats
+from td3_serve._runtime.backends.onnx_runtime import Session
+from td3_serve._shared.observation import Floats
 
 _HEADER = 24
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks._shared import expect_known
 from benchmarks.training import arithmetic, collecting, contestant
-from td3_serve._bench import processor
+from td3_serve._bench.latency import processor
 from td3_train import train
 
 TASKS = {"halfcheetah": ("HalfCheetah-v5", 256), "pendulum": ("Pendulum-v1", 64)}

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from td3_serve._libraries import require
+from td3_serve._shared.libraries import require
 
 if TYPE_CHECKING:
     from td3_serve._ros.bags.bag import Bag

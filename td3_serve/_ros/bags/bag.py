@@ -11,13 +11,13 @@ from typing import Any
 import zstandard
 from rosbags.serde import SerdeError
 
-from td3_serve._errors import UsageError, listing
 from td3_serve._ros.bags import MARKS, ZSTD, files_in
 from td3_serve._ros.bags.decoding import decoder, type_name
 from td3_serve._ros.bags.mcap_file import McapFile
 from td3_serve._ros.bags.ros1_file import Ros1File
 from td3_serve._ros.bags.sqlite_file import SqliteFile
 from td3_serve._ros.bags.storage import Message, Storage
+from td3_serve._shared.errors import UsageError, listing
 
 _STORAGES: list[Callable[[Path], Storage]] = [McapFile, SqliteFile, Ros1File]
 

@@ -18,9 +18,9 @@ from rosbags.typesys import (
 )
 from rosbags.typesys.store import Typestore
 
-from td3_serve._errors import UsageError
 from td3_serve._ros.bags.storage import Topic
 from td3_serve._ros.readers import PATHS, STATIC_FRAMES, TRAJECTORY
+from td3_serve._shared.errors import UsageError
 
 _MOST_SPARE = 16
 _INTERPRETED = {STATIC_FRAMES, TRAJECTORY}.union(*PATHS.values())

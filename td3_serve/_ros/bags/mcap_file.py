@@ -17,8 +17,8 @@ from mcap.records import Channel, Chunk, McapRecord, Message as McapMessage, Sch
 from mcap.stream_reader import StreamReader, breakup_chunk
 from mcap.summary import Summary
 
-from td3_serve._errors import UsageError
 from td3_serve._ros.bags.storage import LARGEST_CHUNK, Message, Topic, expect_chunk_size
+from td3_serve._shared.errors import UsageError
 
 # lz4 raises RuntimeError, and a wrong checksum is a ValueError.
 _DAMAGE = McapError, struct.error, zstandard.ZstdError, RuntimeError, ValueError, KeyError

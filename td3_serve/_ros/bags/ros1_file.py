@@ -13,8 +13,8 @@ from typing import IO
 
 import lz4.frame
 
-from td3_serve._errors import UsageError
 from td3_serve._ros.bags.storage import LARGEST_CHUNK, Message, Topic, expect_chunk_size
+from td3_serve._shared.errors import UsageError
 
 MAGIC = b"#ROSBAG V2.0\n"
 _MESSAGE, _CHUNK, _CONNECTION = b"\x02", b"\x05", b"\x07"

@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from td3_serve._errors import UsageError
 from td3_serve._ros.bags.storage import Message, Topic
+from td3_serve._shared.errors import UsageError
 
 
 class SqliteFile:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple, Protocol
 
-from td3_serve._errors import UsageError
+from td3_serve._shared.errors import UsageError
 
 LARGEST_CHUNK = 1 << 30
 

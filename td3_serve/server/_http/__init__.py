@@ -3,8 +3,8 @@
 import os
 import socket
 
-from td3_serve._address import Address
-from td3_serve._libraries import require
+from td3_serve._protocol.address import Address
+from td3_serve._shared.libraries import require
 from td3_serve.server._service import Listener, Service
 
 

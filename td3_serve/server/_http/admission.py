@@ -6,7 +6,7 @@ from functools import lru_cache
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from td3_serve.server._budget import Budget
+from td3_serve.server._budget import MemoryBudget
 from td3_serve.server._hosts import HostRule
 from td3_serve.server._http.reading import RequestError
 from td3_serve.server._service import Service
@@ -40,10 +40,10 @@ def refusing_foreign_sites(
     return respond
 
 
-class Share:
+class Reservation:
     """One request's part of the budget: its body, and then its reply."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
         self._budget, self._held = budget, 0
 
     def hold(self, size: int) -> None:
@@ -63,7 +63,7 @@ class Share:
             self._budget.exchange(self._held, 0)
 
 
-def within_budget(application: ASGIApp, budget: Budget) -> ASGIApp:
+def within_budget(application: ASGIApp, budget: MemoryBudget) -> ASGIApp:
     """Gives each request its `scope[SHARE]`, until the client has taken the reply."""
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,7 +76,7 @@ def within_budget(application: ASGIApp, budget: Budget) -> ASGIApp:
                 await send({**message, "body": body[at : at + _FREE_BYTES], "more_body": True})
             await send({**message, "body": b""})
 
-        scope[SHARE] = share = Share(budget)
+        scope[SHARE] = share = Reservation(budget)
         try:
             await application(scope, receive, send_in_pieces)
         finally:

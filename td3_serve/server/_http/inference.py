@@ -8,12 +8,12 @@ import numpy as np
 
 from td3_serve import _core
 from td3_serve._core import Fault, Status, StepWarning
-from td3_serve._errors import PolicyError, listing
-from td3_serve._observation import Floats
-from td3_serve._runner import describe_fault
-from td3_serve.server._catalog import Model, Version
+from td3_serve._runtime.runner import describe_fault
+from td3_serve._shared.errors import PolicyError, listing
+from td3_serve._shared.observation import Floats
 from td3_serve.server._http.reading import Request, RequestError
 from td3_serve.server._log import log
+from td3_serve.server._repository import Model, Version
 
 VERSION = "1"
 # What follows the parameters in a reply.

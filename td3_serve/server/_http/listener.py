@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 import uvloop
 
-from td3_serve._address import Address
-from td3_serve._errors import UsageError
+from td3_serve._protocol.address import Address
+from td3_serve._shared.errors import UsageError
 from td3_serve.server._hosts import HostRule
 from td3_serve.server._http.admission import refusing_foreign_sites
 from td3_serve.server._http.connection import GRACE_SECONDS, limited_protocol

@@ -24,7 +24,7 @@ _FAULTS = (
 )
 
 
-class Metrics(Collector):
+class ServerMetrics(Collector):
     def __init__(self, service: Service) -> None:
         self._service = service
 
@@ -45,7 +45,7 @@ class Metrics(Collector):
             "td3_request_duration_seconds", "From a whole request to its ready reply.", labels=by
         )
         ends = [*map(floatToGoString, Statistics.bounds), "+Inf"]
-        for model, transport in product(self._service.catalog, transports):
+        for model, transport in product(self._service.repository, transports):
             statistics, labels = model.statistics[transport], [model.name, transport]
             counts = list(accumulate(statistics.buckets))
             requests.add_metric(labels, counts[-1])
@@ -61,7 +61,7 @@ class Metrics(Collector):
             "td3_policy_info", "What is being served.", labels=["policy", "checksum", "backend"]
         )
         reloads = CounterMetricFamily("td3_reloads", "Reloads.", labels=["policy", "result"])
-        for model in self._service.catalog:
+        for model in self._service.repository:
             policy = model.current.policy
             in_use.add_metric([model.name, policy.contract.checksum, policy.backend], 1)
             for result, count in model.reloads.items():

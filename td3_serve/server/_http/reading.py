@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from td3_serve import _core
-from td3_serve._observation import Floats, as_floats
+from td3_serve._shared.observation import Floats, as_floats
 
 BINARY_LENGTH = "inference-header-content-length"
 # Bytes of JSON beside the tensors' data.

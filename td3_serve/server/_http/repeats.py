@@ -12,10 +12,10 @@ import numpy as np
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from td3_serve._core import Fault
-from td3_serve._tokens import admits_bearer
-from td3_serve.server._catalog import Model, Version
+from td3_serve._protocol.tokens import admits_bearer
 from td3_serve.server._http.inference import OUTPUTS, Reply, ports, range_warning, warning_bits
 from td3_serve.server._http.reading import BINARY_LENGTH, Request
+from td3_serve.server._repository import Model, Version
 from td3_serve.server._service import Service
 
 _LEADING_ID = re.compile(rb'\{"id": ?"([\w.:-]{1,64})",')

@@ -18,15 +18,15 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from td3_serve._core import Fault
-from td3_serve._errors import PolicyError
-from td3_serve._summary import summarise
-from td3_serve._tokens import admits_bearer
-from td3_serve.server._catalog import Model
+from td3_serve._protocol.tokens import admits_bearer
+from td3_serve._runtime.summary import summarise
+from td3_serve._shared.errors import PolicyError
 from td3_serve.server._http import inference, reading
 from td3_serve.server._http.admission import SHARE, within_budget
-from td3_serve.server._http.metrics import Metrics
+from td3_serve.server._http.metrics import ServerMetrics
 from td3_serve.server._http.reading import BINARY_LENGTH, RequestError
 from td3_serve.server._http.repeats import Repeats
+from td3_serve.server._repository import Model
 from td3_serve.server._service import Service
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -45,7 +45,7 @@ class _Routes:
         self._version = version("td3")
         self.repeats = Repeats(service, transport)
         self._registry = CollectorRegistry()
-        self._registry.register(Metrics(service))
+        self._registry.register(ServerMetrics(service))
         ProcessCollector(registry=self._registry)
 
     def guarded(self, handler: Handler) -> Handler:
@@ -82,7 +82,7 @@ class _Routes:
         return _json({"name": "td3", "version": self._version, "extensions": extensions})
 
     async def models(self, _: Request) -> Response:
-        return _json({"models": [model.name for model in self._service.catalog]})
+        return _json({"models": [model.name for model in self._service.repository]})
 
     async def metrics(self, request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
@@ -134,7 +134,7 @@ class _Routes:
 
     def _model(self, request: Request) -> Model:
         try:
-            model = self._service.catalog.find(request.path_params["name"])
+            model = self._service.repository.find(request.path_params["name"])
         except PolicyError as error:
             raise RequestError(str(error), 404) from None
         if request.path_params.get("version", inference.VERSION) != inference.VERSION:

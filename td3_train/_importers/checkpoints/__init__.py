@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError, UsageError, listing
+from td3_serve._shared.errors import PolicyError, UsageError, listing
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints import d3rlpy, fasttd3, rl_games, rsl_rl, sb3, skrl, tianshou
 from td3_train._importers.checkpoints.actor import StoredActor

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from td3_serve._errors import PolicyError, listing
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import PolicyError, listing
+from td3_serve._shared.observation import Doubles
 from td3_train._actor.layers import Layer, Linear, Memory, run
 from td3_train._envs.spaces import element_names
 from td3_train._exporters.contract import ContractDraft

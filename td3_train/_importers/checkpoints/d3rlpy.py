@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints import notation
 from td3_train._importers.checkpoints.actor import StoredActor
-from td3_train._importers.checkpoints.layers import Gap, of_kind
+from td3_train._importers.checkpoints.layers import UnknownLayer, of_kind
 from td3_train._importers.checkpoints.pickles import literals, load_checkpoint
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
@@ -37,14 +37,14 @@ def _activation(name: str) -> list[Layer]:
     kind = "identity" if name == "none" else notation.kind_named(name)
     if kind is None:
         raise PolicyError(f"td3 does not know its activation, {name!r}. {_SAVE_POLICY}")
-    return notation.without_weights([notation.Word(kind)])
+    return notation.without_weights([notation.LayerToken(kind)])
 
 
 def _with_activations(layers: Sequence[Layer], encoder: Mapping[str, Any]) -> list[Layer]:
     """In its encoder, each linear layer is followed by the activation, norms and dropout."""
     last, result = of_kind(layers, Linear)[-2], []
     for layer in layers[:-1]:
-        result += [] if isinstance(layer, Gap) else [layer]
+        result += [] if isinstance(layer, UnknownLayer) else [layer]
         if layer is last and not encoder.get("exclude_last_activation"):
             result += _activation(encoder.get("last_activation") or encoder["activation"])
         elif layer is not last and isinstance(layer, Linear):
@@ -94,11 +94,13 @@ def _configured(actor: StoredActor, config: Mapping[str, Any]) -> StoredActor:
 
 def _without_dropout(layers: Sequence[Layer]) -> list[Layer]:
     """If every linear layer but the last has two gaps, the second is dropout."""
-    gaps = of_kind(layers, Gap)
+    gaps = of_kind(layers, UnknownLayer)
     if len(gaps) != 2 * (len(of_kind(layers, Linear)) - 1):
         return list(layers)
     counts = iter(range(len(gaps)))
-    return [layer for layer in layers if not isinstance(layer, Gap) or next(counts) % 2 == 0]
+    return [
+        layer for layer in layers if not isinstance(layer, UnknownLayer) or next(counts) % 2 == 0
+    ]
 
 
 def read(weights: Weights, config: str | bytes | None) -> StoredActor:

@@ -5,22 +5,29 @@ from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
-from td3_serve._errors import PolicyError, UsageError, listing
+from td3_serve._shared.errors import PolicyError, UsageError, listing
 from td3_train._actor.layers import Layer, Linear
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints import notation
 from td3_train._importers.checkpoints.actor import StoredActor
-from td3_train._importers.checkpoints.layers import Branches, Function, Gap, filled, flat, of_kind
+from td3_train._importers.checkpoints.layers import (
+    Branches,
+    Function,
+    UnknownLayer,
+    filled,
+    flat,
+    of_kind,
+)
 from td3_train._importers.checkpoints.modules import without_last_gaps
-from td3_train._importers.checkpoints.notation import Word
+from td3_train._importers.checkpoints.notation import LayerToken
 from td3_train._importers.options import Options
-from td3_train._importers.questions import Given, Question, Unsettled
+from td3_train._importers.questions import AmbiguityError, ImportContext, Question
 from td3_train._importers.scaling import actor_to_bounds, is_unit
 from td3_train._spec.network import Network
 
 # Others differ too little from one of these for episodes to tell.
 _TRIED = ("relu", "tanh", "elu", "silu")
-_TANH = Word("tanh")
+_TANH = LayerToken("tanh")
 
 
 def _stretches(layers: Sequence[Layer]) -> list[list[Layer]]:
@@ -35,13 +42,16 @@ def _stretches(layers: Sequence[Layer]) -> list[list[Layer]]:
 
 
 def _layer_doubts(actor: StoredActor) -> list[str]:
-    if not of_kind(actor.layers, Gap):
+    if not of_kind(actor.layers, UnknownLayer):
         return list(actor.doubts)
     first, *between, last = _stretches(actor.layers)
-    is_simple = not of_kind(first, Gap) and len(of_kind(last, Gap)) in (0, len(last))
-    is_simple &= all(len(of_kind(stretch, Gap | Function)) == 1 for stretch in between)
+    is_simple = not of_kind(first, UnknownLayer) and len(of_kind(last, UnknownLayer)) in (
+        0,
+        len(last),
+    )
+    is_simple &= all(len(of_kind(stretch, UnknownLayer | Function)) == 1 for stretch in between)
     doubts = ["it has other modules than one activation after each layer"] * (not is_simple)
-    if any(gap.may_be_empty for gap in of_kind(actor.layers, Gap)):
+    if any(gap.may_be_empty for gap in of_kind(actor.layers, UnknownLayer)):
         doubts.append("two linear layers have no module between them, and perhaps no activation")
     return [*doubts, *actor.doubts]
 
@@ -50,10 +60,10 @@ def _arrangements(actor: StoredActor, activations: Sequence[str]) -> Iterator[st
     """Values of --layers: in each stretch alike, the activation and perhaps a plain LayerNorm."""
     layers = without_last_gaps(actor.layers)[0]
     first, *between, last = _stretches(layers)
-    counts = {len(of_kind(stretch, Gap)) for stretch in between}
+    counts = {len(of_kind(stretch, UnknownLayer)) for stretch in between}
     if (
         actor.doubts
-        or of_kind(first + last, Gap)
+        or of_kind(first + last, UnknownLayer)
         or len(counts) != 1
         or not 0 < (count := min(counts)) < 5
     ):
@@ -62,7 +72,7 @@ def _arrangements(actor: StoredActor, activations: Sequence[str]) -> Iterator[st
         for other in ("dropout", "plain_layer_norm"):
             words = [activation, other, *["dropout"] * count][:count]
             for order in dict.fromkeys(permutations(words)):
-                gaps = list(zip(of_kind(layers, Gap), order * len(between), strict=True))
+                gaps = list(zip(of_kind(layers, UnknownLayer), order * len(between), strict=True))
                 text = notation.spelt(layers).replace("?", "{}")
                 yield text.format(*(word for _, word in gaps))
                 if any(gap.may_be_empty for gap, _ in gaps):
@@ -83,11 +93,13 @@ def _ask_for_layers(actor: StoredActor, doubts: Sequence[str], options: Options)
     )
 
 
-def _hidden_layers(actor: StoredActor, options: Options) -> tuple[list[Layer], list[Word], int]:
+def _hidden_layers(
+    actor: StoredActor, options: Options
+) -> tuple[list[Layer], list[LayerToken], int]:
     """Also what --layers puts after them, and how many modules the file has there unexplained."""
     if options.layers:
         is_recorded = of_kind(actor.layers, Function) and (
-            actor.activation or not of_kind(actor.layers, Gap)
+            actor.activation or not of_kind(actor.layers, UnknownLayer)
         )
         if is_recorded or any(isinstance(layer, Branches) for layer in actor.layers):
             raise UsageError("the file records its layers. Leave --layers out")
@@ -96,15 +108,15 @@ def _hidden_layers(actor: StoredActor, options: Options) -> tuple[list[Layer], l
         after = [word for word in words[end:] if word.kind not in notation.NOTHING]
         return notation.arranged(words[:end], actor.layers, actor.is_order_open), after, 0
     if doubts := _layer_doubts(actor):
-        raise Unsettled(_ask_for_layers(actor, doubts, options))
+        raise AmbiguityError(_ask_for_layers(actor, doubts, options))
     layers, last_gaps = without_last_gaps(actor.layers)
     given = options.activation and notation.activation_word(options.activation)
-    if actor.activation and given and given != Word(actor.activation):
+    if actor.activation and given and given != LayerToken(actor.activation):
         raise UsageError(
             f"the file records the activation {actor.activation}, but --activation says "
             f"{given.kind}"
         )
-    if not of_kind(layers, Gap):
+    if not of_kind(layers, UnknownLayer):
         recorded = {layer.name for layer in of_kind(layers, Function)}
         if given and recorded and given.kind not in recorded:
             raise UsageError(
@@ -112,8 +124,8 @@ def _hidden_layers(actor: StoredActor, options: Options) -> tuple[list[Layer], l
             )
         return layers, [], last_gaps
     known = actor.activation or actor.usual_activation
-    if not (word := given or (known and Word(known))):
-        raise Unsettled(
+    if not (word := given or (known and LayerToken(known))):
+        raise AmbiguityError(
             Question(
                 "its hidden activation (--activation relu|tanh|elu|silu|...). If anything else "
                 "lies between its layers, such as a norm without weights, use --layers",
@@ -147,13 +159,15 @@ def _ask_for_output(actor: StoredActor, modules: int) -> Question:
     return Question(text, answers if modules < 2 else ())
 
 
-def _agrees(short: list[Word], full: list[Word]) -> bool:
+def _agrees(short: list[LayerToken], full: list[LayerToken]) -> bool:
     """A flag may say only whether there is a tanh, and leave the rest to the file."""
     short = [word for word in short if word.kind not in notation.NOTHING]
     return short == full or short == [_TANH] * (full[-1:] == [_TANH])
 
 
-def _output(actor: StoredActor, options: Options, listed: list[Word], modules: int) -> list[Word]:
+def _output(
+    actor: StoredActor, options: Options, listed: list[LayerToken], modules: int
+) -> list[LayerToken]:
     """`listed` is what --layers ends in, and the file has that many `modules` after its layers."""
     recorded = notation.output_words(actor.output) if actor.output else None
     given = notation.output_words(options.output) if options.output else None
@@ -169,9 +183,9 @@ def _output(actor: StoredActor, options: Options, listed: list[Word], modules: i
     words = listed or given
     if words is None or len(words) < modules:
         question = _ask_for_output(actor, modules)
-        raise Unsettled(Question(question.text) if options.output else question)
+        raise AmbiguityError(Question(question.text) if options.output else question)
     if actor.doubts_head and not options.layers and words in ([], [_TANH]):
-        raise Unsettled(
+        raise AmbiguityError(
             Question(
                 f"whether its last layer gives deviations too, since {actor.doubts_head}. If so, "
                 "start --output with gaussian_mean, and if not with identity: "
@@ -181,7 +195,9 @@ def _output(actor: StoredActor, options: Options, listed: list[Word], modules: i
     return words
 
 
-def _with_max_action(actor: StoredActor, given: Given, words: list[Word]) -> list[Word]:
+def _with_max_action(
+    actor: StoredActor, given: ImportContext, words: list[LayerToken]
+) -> list[LayerToken]:
     """Tianshou's examples pass the env's upper bound, and then rescale the result as well."""
     options = given.options
     if not actor.max_action:
@@ -192,7 +208,7 @@ def _with_max_action(actor: StoredActor, given: Given, words: list[Word]) -> lis
     if options.max_action is None and not (actor.max_action == "output" and is_unit(bounds)):
         choices = ["1", *([f"{bounds[1][0]:g}"] if bounds and bounds[1][0] > 0 else [])]
         unbounded = ["none"] * (actor.max_action == "mean")
-        raise Unsettled(
+        raise AmbiguityError(
             Question(
                 "its actor's max_action (--max-action NUMBER): 1 by default, and the upper bound "
                 "in "
@@ -203,11 +219,11 @@ def _with_max_action(actor: StoredActor, given: Given, words: list[Word]) -> lis
     factor = options.tanh_factor() if options.max_action else 1
     if factor is None and actor.max_action == "output":
         raise UsageError("this actor always ends in a tanh, so --max-action is a number")
-    squash = [_TANH, *[Word("scale", factor)] * (factor != 1)] if factor else []
+    squash = [_TANH, *[LayerToken("scale", factor)] * (factor != 1)] if factor else []
     return squash if actor.max_action == "output" else squash + words
 
 
-def _all_open(actor: StoredActor, given: Given, first: Question) -> Iterator[Question]:
+def _all_open(actor: StoredActor, given: ImportContext, first: Question) -> Iterator[Question]:
     """The questions that follow from each one's first answer, so that one message has them all."""
     yield first
     guess = first.answers[0] if first.answers else None
@@ -216,14 +232,14 @@ def _all_open(actor: StoredActor, given: Given, first: Question) -> Iterator[Que
     try:
         if guess:
             from_actor(actor, replace(given, options=replace(given.options, **guess)))
-    except Unsettled as more:
+    except AmbiguityError as more:
         yield from more.questions
     except (UsageError, PolicyError):
         pass
 
 
-def from_actor(actor: StoredActor, given: Given) -> Network:
-    """Raises Unsettled."""
+def from_actor(actor: StoredActor, given: ImportContext) -> Network:
+    """Raises AmbiguityError."""
     options = given.options
     try:
         layers, listed, modules = _hidden_layers(actor, options)
@@ -232,7 +248,7 @@ def from_actor(actor: StoredActor, given: Given) -> Network:
         used = {layer.name for layer in of_kind(layers, Function)}
         if (unused := set(actor.named_activations) - used) and not options.layers:
             doubt = f"it also has a module named after {listing(sorted(unused))}"
-            raise Unsettled(Question(_ask_for_layers(actor, [doubt], options).text))
+            raise AmbiguityError(Question(_ask_for_layers(actor, [doubt], options).text))
         last = layers[-1]
         is_squashed = isinstance(last, Function) and last.name in ("tanh", "beta_mean")
         hidden = [x.name for x in of_kind(layers[: len(layers) - len(words)], Function)]
@@ -247,5 +263,5 @@ def from_actor(actor: StoredActor, given: Given) -> Network:
             advice = "If they are the actor's in another order, give that with --layers"
             raise PolicyError(f"{error}. {advice}. Otherwise: {conversions.TRACE}") from None
         return actor_to_bounds(actor, network, given, is_squashed)
-    except Unsettled as open_:
-        raise Unsettled(*_all_open(actor, given, open_.questions[0])) from None
+    except AmbiguityError as open_:
+        raise AmbiguityError(*_all_open(actor, given, open_.questions[0])) from None

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import torch
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints import modules
 from td3_train._importers.checkpoints.actor import StoredActor
-from td3_train._importers.checkpoints.layers import Affine, Branches, Function, of_kind
+from td3_train._importers.checkpoints.layers import Branches, Function, ScaleShift, of_kind
 from td3_train._importers.checkpoints.rsl_rl import empirical_normalizer
 from td3_train._importers.checkpoints.weights import Weights
 
@@ -46,10 +46,10 @@ def _simba(model: Weights) -> list[Layer]:
     blocks = len(model.names(r"^encoder\.\d+\.alpha_scaler\.scaler$"))
     for block in (f"encoder.{i}" for i in range(blocks)):
         alpha = model.vector(f"{block}.alpha_scaler.scaler") * math.sqrt(first.gives) / (blocks + 1)
-        floor = Affine("", None, torch.tensor([_SIMBA_EPSILON]).double())
+        floor = ScaleShift("", None, torch.tensor([_SIMBA_EPSILON]).double())
         path = [scaled(f"{block}.mlp.w1", f"{block}.mlp.scaler"), Function("relu"), floor]
-        path += [modules.linear(model, f"{block}.mlp.w2.w"), unit, Affine(block, alpha)]
-        layers += [Branches("sum", [[Affine(block, 1 - alpha)], path]), unit]
+        path += [modules.linear(model, f"{block}.mlp.w2.w"), unit, ScaleShift(block, alpha)]
+        layers += [Branches("sum", [[ScaleShift(block, 1 - alpha)], path]), unit]
     last = modules.linear(model, "predictor.mean_w2.w")
     head = Linear(last.name, last.weight, model.vector("predictor.mean_bias", last.gives))
     return [*layers, scaled("predictor.mean_w1", "predictor.mean_scaler"), head]

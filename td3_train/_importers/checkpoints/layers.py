@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._actor.layers import Layer, Linear, Memory, run
 from td3_train._exporters.graph import Build
 from td3_train._importers.checkpoints import functions
 
 
 @dataclass(frozen=True, eq=False)
-class Gap(Layer):
+class UnknownLayer(Layer):
     """A module without weights, or a place for the actor's own code: a file does not say which."""
 
     # Its neighbours have their activations as modules, so there may well be nothing here.
@@ -38,7 +38,7 @@ class Function(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Affine(Layer):
+class ScaleShift(Layer):
     """gain * x + shift, element by element."""
 
     gain: Tensor | None = None
@@ -59,7 +59,7 @@ class Affine(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class LayerNorm(Affine):
+class LayerNorm(ScaleShift):
     """With `groups` it is GroupNorm, and unless `centred` it is RMSNorm."""
 
     epsilon: float = 1e-5
@@ -107,7 +107,7 @@ class BatchNorm(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class PRelu(Affine):
+class PRelu(ScaleShift):
     def __call__(self, x: Tensor, memory: Memory) -> Tensor:
         assert self.gain is not None
         return functional.prelu(x, self.gain)
@@ -220,11 +220,11 @@ def input_size(layers: Sequence[Layer]) -> int:
     return next(layer.takes for layer in flat(layers) if layer.takes)
 
 
-def filled(layers: Sequence[Layer], fill: Callable[[Gap], Sequence[Layer]]) -> list[Layer]:
+def filled(layers: Sequence[Layer], fill: Callable[[UnknownLayer], Sequence[Layer]]) -> list[Layer]:
     """With other layers for each gap."""
     result: list[Layer] = []
     for layer in layers:
         if isinstance(layer, Branches):
             layer = replace(layer, paths=[filled(path, fill) for path in layer.paths])
-        result += fill(layer) if isinstance(layer, Gap) else [layer]
+        result += fill(layer) if isinstance(layer, UnknownLayer) else [layer]
     return result

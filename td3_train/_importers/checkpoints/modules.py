@@ -7,10 +7,16 @@ from itertools import groupby, pairwise, permutations
 
 import torch
 
-from td3_serve._errors import PolicyError, listing
+from td3_serve._shared.errors import PolicyError, listing
 from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints.functions import ACTIVATIONS
-from td3_train._importers.checkpoints.layers import BatchNorm, Gap, LayerNorm, Recurrent, of_kind
+from td3_train._importers.checkpoints.layers import (
+    BatchNorm,
+    LayerNorm,
+    Recurrent,
+    UnknownLayer,
+    of_kind,
+)
 from td3_train._importers.checkpoints.notation import kind_named
 from td3_train._importers.checkpoints.weights import Weights
 
@@ -101,7 +107,7 @@ def _is_chain(parts: Sequence[Sequence[Layer]]) -> bool:
 
 
 def _has_gap(layers: Sequence[Layer]) -> bool:
-    return any(isinstance(layer, Gap) for layer in layers)
+    return any(isinstance(layer, UnknownLayer) for layer in layers)
 
 
 @dataclass
@@ -121,7 +127,7 @@ class ModuleReader:
             layers = self._followed(layers, self._module(name, self._tree(name)))
         for i in range(len(layers) - 1, 0, -1):
             if isinstance(layers[i - 1], Linear) and isinstance(layers[i], Linear):
-                layers.insert(i, Gap("", may_be_empty=True))
+                layers.insert(i, UnknownLayer("", may_be_empty=True))
         return layers
 
     def _tree(self, root: str) -> _Tree:
@@ -153,7 +159,7 @@ class ModuleReader:
         if cells := recurrent(weights, name):
             return cells
         if not tree:
-            return [Gap(name)] if self.weights.modules.get(name) is False else []
+            return [UnknownLayer(name)] if self.weights.modules.get(name) is False else []
         parts = {key: self._module(_joined(name, key), inner) for key, inner in tree.items()}
         is_numbered = all(re.fullmatch(r"[0-9]{1,9}", key) for key in parts)
         return self._numbered(name, parts) if is_numbered else self._named(name, parts)
@@ -163,11 +169,15 @@ class ModuleReader:
 
         But one that lists its weightless modules is taken to have them all.
         """
-        if not (before and after) or isinstance(before[-1], Gap) or isinstance(after[0], Gap):
+        if (
+            not (before and after)
+            or isinstance(before[-1], UnknownLayer)
+            or isinstance(after[0], UnknownLayer)
+        ):
             return before + after
         parent = before[-1].name.rpartition(".")[0]
-        is_whole = any(isinstance(x, Gap) and x.name for x in before)
-        return before + ([] if is_whole and parent else [Gap("")]) + after
+        is_whole = any(isinstance(x, UnknownLayer) and x.name for x in before)
+        return before + ([] if is_whole and parent else [UnknownLayer("")]) + after
 
     def _numbered(self, name: str, parts: dict[str, list[Layer]]) -> list[Layer]:
         """In a Sequential, each number without tensors is a module without weights."""
@@ -178,7 +188,7 @@ class ModuleReader:
         layers: list[Layer] = []
         expected = int(numbers[0]) if is_list and len(numbers) > 2 else 0
         for number in numbers:
-            layers += [Gap("")] * min(int(number) - expected, _MOST_GAPS)
+            layers += [UnknownLayer("")] * min(int(number) - expected, _MOST_GAPS)
             expected = int(number) + 1
             # The end of an inner Sequential does not show, unless the file lists its modules.
             is_open = layers and layers[-1].name.rpartition(".")[0] not in (
@@ -193,7 +203,11 @@ class ModuleReader:
         return layers
 
     def _named(self, name: str, parts: dict[str, list[Layer]]) -> list[Layer]:
-        placed = {k: part for k, part in parts.items() if not all(isinstance(x, Gap) for x in part)}
+        placed = {
+            k: part
+            for k, part in parts.items()
+            if not all(isinstance(x, UnknownLayer) for x in part)
+        }
         for key in parts.keys() - placed.keys():
             if not self.weights.modules.get(_joined(name, key)):  # or else it was left out
                 self._note_unplaced([gap.name for gap in parts[key]])
@@ -237,6 +251,6 @@ class ModuleReader:
 def without_last_gaps(layers: Sequence[Layer]) -> tuple[list[Layer], int]:
     """Also returns their number."""
     kept = list(layers)
-    while kept and isinstance(kept[-1], Gap):
+    while kept and isinstance(kept[-1], UnknownLayer):
         kept.pop()
     return kept, len(layers) - len(kept)

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import torch
 
-from td3_serve._errors import UsageError, did_you_mean, listing
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
 from td3_train._actor.layers import Layer, Linear
 from td3_train._importers.checkpoints.functions import ACTIVATIONS, FUNCTIONS
 from td3_train._importers.checkpoints.layers import (
     BatchNorm,
     Branches,
     Function,
-    Gap,
     LayerNorm,
     PRelu,
     Recurrent,
+    UnknownLayer,
 )
 
 _RMS_EPSILON = torch.finfo(torch.float32).eps  # torch's default
@@ -40,7 +40,7 @@ _BY_LETTERS = {word.replace("_", ""): word for word in _WORDS} | {
 }
 
 
-class Word(NamedTuple):
+class LayerToken(NamedTuple):
     """[MODULE=]KIND[:NUMBER]"""
 
     kind: str
@@ -53,7 +53,7 @@ def kind_named(name: str) -> str | None:
     return _BY_LETTERS.get(re.sub(r"[-_\s]", "", name).lower())
 
 
-def _word(text: str, flag: str, allowed: Sequence[str]) -> Word:
+def _word(text: str, flag: str, allowed: Sequence[str]) -> LayerToken:
     module, _, rest = text.rpartition("=")
     name, colon, number = rest.partition(":")
     if name.strip() == "?":
@@ -65,7 +65,7 @@ def _word(text: str, flag: str, allowed: Sequence[str]) -> Word:
             f"{listing(allowed, 99)}" + ". For the file to write, use -o" * (flag == "--output")
         )
     if not colon:
-        return Word(kind, None, module.strip() or None)
+        return LayerToken(kind, None, module.strip() or None)
     if not ("norm" in kind or (kind in FUNCTIONS and FUNCTIONS[kind].default is not None)):
         raise UsageError(f"in {flag}, {kind} takes no number")
     try:
@@ -77,29 +77,29 @@ def _word(text: str, flag: str, allowed: Sequence[str]) -> Word:
         raise UsageError(
             f"in {flag}, {kind} takes a {'whole ' * counts}number above 0, not {number!r}"
         )
-    return Word(kind, value, module.strip() or None)
+    return LayerToken(kind, value, module.strip() or None)
 
 
-def _words(text: str, flag: str, allowed: Sequence[str]) -> list[Word]:
+def _words(text: str, flag: str, allowed: Sequence[str]) -> list[LayerToken]:
     return [_word(part, flag, allowed) for part in text.split(",")]
 
 
-def activation_word(text: str) -> Word:
+def activation_word(text: str) -> LayerToken:
     if "," in text:
         raise UsageError("--activation takes one function. For more between layers, use --layers")
     return _word(text, "--activation", list(ACTIVATIONS))
 
 
-def output_words(text: str) -> list[Word]:
+def output_words(text: str) -> list[LayerToken]:
     words = _words(text, "--output", ["linear", *FUNCTIONS, *_PLAIN_NORMS, *NOTHING])
     return [word for word in words if word.kind != "linear"]
 
 
-def layer_words(text: str) -> list[Word]:
+def layer_words(text: str) -> list[LayerToken]:
     return _words(text, "--layers", _WORDS)
 
 
-def _norm(word: Word, stored: LayerNorm) -> Layer:
+def _norm(word: LayerToken, stored: LayerNorm) -> Layer:
     if word.kind == "prelu":
         if stored.shift is not None:
             raise UsageError(f"{stored.name!r} has a bias, so it is no prelu")
@@ -113,7 +113,7 @@ def _norm(word: Word, stored: LayerNorm) -> Layer:
     return replace(stored, centred=centred, epsilon=epsilon)
 
 
-def without_weights(words: Sequence[Word]) -> list[Layer]:
+def without_weights(words: Sequence[LayerToken]) -> list[Layer]:
     return [
         Function(word.kind, word.number) if word.kind in FUNCTIONS else _norm(word, LayerNorm(""))
         for word in words
@@ -121,7 +121,7 @@ def without_weights(words: Sequence[Word]) -> list[Layer]:
     ]
 
 
-def _take(word: Word, left: list[Layer], needs_names: bool) -> list[Layer]:
+def _take(word: LayerToken, left: list[Layer], needs_names: bool) -> list[Layer]:
     """The module that a word stands for. A stacked LSTM or GRU is several layers."""
     fitting = [layer for layer in left if isinstance(layer, WEIGHTED[word.kind])]
     if word.module:
@@ -148,9 +148,11 @@ def _take(word: Word, left: list[Layer], needs_names: bool) -> list[Layer]:
     return taken
 
 
-def arranged(words: Sequence[Word], stored: Sequence[Layer], needs_names: bool) -> list[Layer]:
+def arranged(
+    words: Sequence[LayerToken], stored: Sequence[Layer], needs_names: bool
+) -> list[Layer]:
     """The layers that `--layers` spells out, with the weights of the file's."""
-    left = [layer for layer in stored if not isinstance(layer, Gap | Function)]
+    left = [layer for layer in stored if not isinstance(layer, UnknownLayer | Function)]
     layers: list[Layer] = []
     for word in words:
         is_weighted = word.kind in WEIGHTED
@@ -162,7 +164,7 @@ def arranged(words: Sequence[Word], stored: Sequence[Layer], needs_names: bool) 
 
 def _kind(layer: Layer) -> str:
     match layer:
-        case Gap():
+        case UnknownLayer():
             return "?"
         case Function(name, parameter):
             return name if parameter is None else f"{name}:{parameter:g}"
@@ -181,7 +183,9 @@ def spelt(layers: Sequence[Layer], with_names: bool = False) -> str:
     """As `--layers` takes it, with a '?' for each gap."""
     words, before = [], None
     for layer in layers:
-        is_named = with_names and layer.name and not isinstance(layer, Gap | Function | Branches)
+        is_named = (
+            with_names and layer.name and not isinstance(layer, UnknownLayer | Function | Branches)
+        )
         if not (isinstance(layer, Recurrent) and layer.name == before):
             words.append(f"{layer.name}={_kind(layer)}" if is_named else _kind(layer))
         before = layer.name

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._importers import conversions
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._actor.layers import Layer
 from td3_train._importers.checkpoints import modules
 from td3_train._importers.checkpoints.actor import StoredActor
-from td3_train._importers.checkpoints.layers import Branches, Gap, input_size, width_after
+from td3_train._importers.checkpoints.layers import Branches, UnknownLayer, input_size, width_after
 from td3_train._importers.checkpoints.state_dict import read_actor
 from td3_train._importers.checkpoints.weights import Weights
 from td3_train._importers.normalizer import StoredNormalizer
@@ -50,7 +50,11 @@ def _d2rl(network: Weights) -> list[Layer]:
         linear = modules.linear(network, f"actor_mlp.linears.{i}")
         norm = modules.ModuleReader(network).read(f"actor_mlp.norm_layers.{i}")
         norm = modules.without_last_gaps(norm)[0]
-        layers = [*_with_input(layers), linear, *norm, Gap("")] if i else [linear, Gap(""), *norm]
+        layers = (
+            [*_with_input(layers), linear, *norm, UnknownLayer("")]
+            if i
+            else [linear, UnknownLayer(""), *norm]
+        )
     return layers
 
 
@@ -80,7 +84,7 @@ def _read_a2c(network: Weights, normalizer: StoredNormalizer | None) -> StoredAc
     elif network.names(r"^actor_mlp\."):
         mlp = reader.read("actor_mlp")
         # Without a list of the modules, the last activation does not show.
-        mlp += [Gap("")] * (
+        mlp += [UnknownLayer("")] * (
             mlp[-1].name.endswith(tuple("02468")) and "actor_mlp" not in network.modules
         )
     else:

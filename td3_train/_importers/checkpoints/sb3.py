@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._actor.layers import Linear
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints import modules

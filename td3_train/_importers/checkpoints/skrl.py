@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.layers import input_size
 from td3_train._importers.checkpoints.state_dict import read_state_dict

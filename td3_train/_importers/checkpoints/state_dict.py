@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from td3_serve._errors import PolicyError, listing
+from td3_serve._shared.errors import PolicyError, listing
 from td3_train._actor.layers import Linear
 from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.layers import input_size, of_kind

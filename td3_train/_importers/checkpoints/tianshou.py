@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints.actor import StoredActor
 from td3_train._importers.checkpoints.layers import Function, filled

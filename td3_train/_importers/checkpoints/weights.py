@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError, listing
+from td3_serve._shared.errors import PolicyError, listing
 from td3_train._importers import conversions
 from td3_train._importers.checkpoints.pickles import Array, Ignored
 

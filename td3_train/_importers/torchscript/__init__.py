@@ -12,14 +12,14 @@ import numpy as np
 import onnx
 import torch
 
-from td3_serve._backends.torchscript import open_module
-from td3_serve._errors import PolicyError, UsageError
-from td3_serve._observation import Doubles
+from td3_serve._runtime.backends.torchscript import open_module
+from td3_serve._shared.errors import PolicyError, UsageError
+from td3_serve._shared.observation import Doubles
 from td3_train._exporters.graph import OPSET
 from td3_train._importers.onnx_source import read_graph
 from td3_train._importers.options import Options, Sizes
 from td3_train._importers.ports import Ports
-from td3_train._importers.torchscript.inputs import Inputs, find_inputs
+from td3_train._importers.torchscript.inputs import TracingInputs, find_inputs
 from td3_train._importers.torchscript.interpreter import Interpreter
 from td3_train._reporter import say
 from td3_train._spec.network import Controller, Network
@@ -42,7 +42,7 @@ def _vet_loading(source: bytes) -> None:
                 raise ValueError(f"it calls {ast.unparse(part.func)} while it loads")
 
 
-def _memory(module: Any, inputs: Inputs) -> dict[str, torch.Tensor]:
+def _memory(module: Any, inputs: TracingInputs) -> dict[str, torch.Tensor]:
     """The attributes that steps change, as zeros."""
     running, fresh = Interpreter(module, torch.float32), Interpreter(module, torch.float32)
     for row in torch.rand((3, inputs.size), generator=torch.Generator().manual_seed(0)):
@@ -66,7 +66,7 @@ def _memory(module: Any, inputs: Inputs) -> dict[str, torch.Tensor]:
 class _Step(torch.nn.Module):
     """One step, with the memory as inputs and outputs, for the exporter to trace."""
 
-    def __init__(self, warm: Interpreter, inputs: Inputs, memory: list[str]) -> None:
+    def __init__(self, warm: Interpreter, inputs: TracingInputs, memory: list[str]) -> None:
         super().__init__()
         self._warm, self._inputs, self._memory = warm, inputs, memory
 
@@ -78,7 +78,9 @@ class _Step(torch.nn.Module):
         return *outputs, *(attributes[path] for path in self._memory)
 
 
-def _as_onnx(module: Any, inputs: Inputs, memory: dict[str, torch.Tensor]) -> onnx.ModelProto:
+def _as_onnx(
+    module: Any, inputs: TracingInputs, memory: dict[str, torch.Tensor]
+) -> onnx.ModelProto:
     warm, examples = Interpreter(module, torch.float32), inputs.examples()
     count = len(inputs.call(warm, inputs.examples()))
     file = io.BytesIO()
@@ -119,7 +121,7 @@ def _as_onnx(module: Any, inputs: Inputs, memory: dict[str, torch.Tensor]) -> on
 
 
 def _episode(
-    module: Any, inputs: Inputs, memory: dict[str, torch.Tensor], ports: Ports
+    module: Any, inputs: TracingInputs, memory: dict[str, torch.Tensor], ports: Ports
 ) -> Controller:
     """Steps the file's own program, in float64."""
     exact = Interpreter(module, torch.float64)

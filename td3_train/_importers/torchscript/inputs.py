@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from td3_serve import _core
-from td3_serve._errors import PolicyError, UsageError, listing
+from td3_serve._shared.errors import PolicyError, UsageError, listing
 from td3_train._importers.options import Sizes, given_shapes
 from td3_train._importers.torchscript.interpreter import Interpreter
 from td3_train._reporter import say
@@ -60,7 +60,7 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class TracingInputs:
     arguments: tuple[Any, ...]
     shapes: dict[str, Shape]
     # False where only the sum of the inputs' sizes matters, as when they are joined at once.
@@ -83,7 +83,7 @@ class Inputs:
         named = dict(zip(self.shapes, tensors, strict=True))
         return _tensors(interpreter.call("forward", *_filled(self.arguments, named)))
 
-    def having(self, shapes: Mapping[str, Shape]) -> "Inputs":
+    def having(self, shapes: Mapping[str, Shape]) -> "TracingInputs":
         return replace(self, shapes=self.shapes | dict(shapes))
 
 
@@ -126,7 +126,7 @@ class _Trials:
         self._module, self._shared = module, Interpreter(module, torch.float32)
         self.failure = ""
 
-    def outputs(self, inputs: Inputs, tensors: Sequence[Tensor] = ()) -> list[Tensor] | None:
+    def outputs(self, inputs: TracingInputs, tensors: Sequence[Tensor] = ()) -> list[Tensor] | None:
         """None if it fails."""
         interpreter = self._shared
         if any(map(interpreter.was_written, interpreter.attributes)):
@@ -137,7 +137,7 @@ class _Trials:
             self.failure = str(error).partition("\n")[0]
             return None
 
-    def progress(self, inputs: Inputs) -> int:
+    def progress(self, inputs: TracingInputs) -> int:
         """How many nodes run before one fails. Past that, the fewer rows it gives the better.
 
         A reshape to -1 rows takes any multiple of an observation, and gives as many actions.
@@ -151,7 +151,7 @@ class _Trials:
         return _RUNS + any(start[0] == 1 for start in starts)
 
 
-def _asking(cause: str, inputs: Inputs) -> UsageError:
+def _asking(cause: str, inputs: TracingInputs) -> UsageError:
     flags = " ".join(f"--input-shape {name}=1,SIZE" for name in inputs.shapes)
     return UsageError(
         f"TorchScript does not record the shapes of its inputs, and {cause}. Give them for a batch "
@@ -159,7 +159,9 @@ def _asking(cause: str, inputs: Inputs) -> UsageError:
     )
 
 
-def _from_trace(trials: _Trials, inputs: Inputs, shapes: list[Shape]) -> Inputs | None:
+def _from_trace(
+    trials: _Trials, inputs: TracingInputs, shapes: list[Shape]
+) -> TracingInputs | None:
     """A trace is often made with many rows, but its first axis may also be time."""
     whole = inputs.having(dict(zip(inputs.shapes, shapes, strict=True)))
     rows = shapes[0][0] if len(shapes[0]) > 1 else 1
@@ -205,10 +207,12 @@ def _changes(names: Sequence[str], likely: list[Shape]) -> Iterator[dict[str, Sh
             yield from ({one: a} | dict.fromkeys(rest, b) for a, b in product(likely, likely))
 
 
-def _searched(trials: _Trials, inputs: Inputs, names: list[str], likely: list[Shape]) -> Inputs:
+def _searched(
+    trials: _Trials, inputs: TracingInputs, names: list[str], likely: list[Shape]
+) -> TracingInputs:
     """Takes each change of the open inputs with which the program gets further."""
     plain = [(*start, size) for size in range(2, _LARGEST_SEARCHED + 1) for start in ((1,), ())]
-    best, usable = trials.progress(inputs), list[Inputs]()
+    best, usable = trials.progress(inputs), list[TracingInputs]()
     while best < _ONE_ROW:
         others = ({name: shape} for name in names for shape in plain)
         for change in chain(islice(_changes(names, likely), _MOST_TRIED), others):
@@ -229,7 +233,9 @@ def _with_size(shape: Shape, size: int) -> Shape:
     return *shape[:-1], size
 
 
-def _unambiguous(trials: _Trials, inputs: Inputs, names: list[str], likely: list[Shape]) -> Inputs:
+def _unambiguous(
+    trials: _Trials, inputs: TracingInputs, names: list[str], likely: list[Shape]
+) -> TracingInputs:
     least = trials.progress(inputs)
     for name in names:
         *start, size = shape = inputs.shapes[name]
@@ -259,7 +265,7 @@ def _unambiguous(trials: _Trials, inputs: Inputs, names: list[str], likely: list
     return inputs
 
 
-def _from_sizes(trials: _Trials, inputs: Inputs, sizes: Sizes) -> Inputs | None:
+def _from_sizes(trials: _Trials, inputs: TracingInputs, sizes: Sizes) -> TracingInputs | None:
     """A term for each input, by name or in order; or all terms for the only input."""
     names = list(inputs.shapes)
     if len(names) == 1:
@@ -273,10 +279,13 @@ def _from_sizes(trials: _Trials, inputs: Inputs, sizes: Sizes) -> Inputs | None:
     return None
 
 
-def find_inputs(module: Any, traced: bytes, flags: Sequence[str], sizes: Sizes) -> Inputs:
+def find_inputs(module: Any, traced: bytes, flags: Sequence[str], sizes: Sizes) -> TracingInputs:
     """`traced` is the pickle in which a module's trace stores its examples."""
     arguments = tuple(_arguments(module))
-    inputs, trials = Inputs(arguments, dict.fromkeys(_slots(arguments), (1, 1))), _Trials(module)
+    inputs, trials = (
+        TracingInputs(arguments, dict.fromkeys(_slots(arguments), (1, 1))),
+        _Trials(module),
+    )
     if not inputs.shapes:
         raise PolicyError("its forward takes no tensor")
     given = given_shapes(flags, list(inputs.shapes))

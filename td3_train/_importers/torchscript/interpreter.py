@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from td3_serve._errors import PolicyError
+from td3_serve._shared.errors import PolicyError
 
 _MAX_NODES_RUN = 200_000
 # ScalarType's numbers.

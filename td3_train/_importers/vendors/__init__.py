@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from td3_serve._errors import UsageError, listing
+from td3_serve._shared.errors import UsageError, listing
 from td3_train._importers.vendors import rl_sar, unitree_gym, unitree_lab
 from td3_train._importers.vendors.translation import Translation
 from td3_train._importers.vendors.yaml_file import read_yaml

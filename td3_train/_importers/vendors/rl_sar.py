@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from td3_serve._errors import UsageError, did_you_mean
+from td3_serve._shared.errors import UsageError, did_you_mean
 from td3_train._importers.vendors.translation import (
     LAST_ACTION,
     TRACKS_A_MOTION,

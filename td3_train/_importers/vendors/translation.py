@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 
-from td3_serve._errors import printable
+from td3_serve._shared.errors import printable
 
 Row = dict[str, Any]
 Pair = tuple[float, float]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from td3_serve._errors import UsageError, listing
+from td3_serve._shared.errors import UsageError, listing
 from td3_train._importers.vendors.translation import LAST_ACTION, Row, Translation, sensor, uniform
 from td3_train._importers.vendors.unitree_joints import GYM_ORDERS, motor_names, names_in
 from td3_train._importers.vendors.yaml_file import Indices, Numbers, Positive, VendorTable
@@ -88,7 +88,7 @@ def _table(config: _Shared, period: float, names: list[str], **command: Any) -> 
 
 def _model_order(model: Any, count: int) -> list[str]:
     """The script takes the joints of its own model as they come. Empty if that is not known."""
-    from td3_train._sim.model import driven_joints, joints
+    from td3_serve._sim.model import driven_joints, joints
 
     own = [model.joint(joint).name for joint in joints(model)]
     legs = names_in(model, [order for order in GYM_ORDERS if len(order) == count], range(count))

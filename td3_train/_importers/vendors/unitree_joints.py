@@ -38,7 +38,7 @@ def names_in(model: Any, orders: Sequence[Sequence[str]], numbers: Sequence[int]
 
     The list is empty if no order fits, or several that differ.
     """
-    from td3_train._sim.model import find_joint
+    from td3_serve._sim.model import find_joint
 
     found = [[find_joint(model, name) for name in order] for order in orders]
     fitting = [

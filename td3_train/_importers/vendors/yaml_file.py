@@ -5,10 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from td3_serve._errors import UsageError
-from td3_serve._libraries import require
-from td3_serve._text import as_text
-from td3_train._spec.schema import Number, Table
+from td3_serve._shared.errors import UsageError
+from td3_serve._shared.libraries import require
+from td3_serve._shared.text import as_text
+from td3_train._spec.schema import Number, SpecTable
 
 require("yaml")
 import yaml  # noqa: E402
@@ -75,7 +75,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return config
 
 
-class VendorTable(Table):
+class VendorTable(SpecTable):
     """An unknown key is refused, since it may change the action."""
 
     # PyYAML takes 1e-3 for text, where the vendors' C++ reads a number.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._spec.network import Network
 from td3_train._spec.schema import Spec
 from td3_train._spec.terms.graph import build

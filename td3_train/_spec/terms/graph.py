@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from td3_serve import _core
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._exporters.graph import GraphBuilder, is_batched
 from td3_train._spec.network import Network, finish
 from td3_train._spec.terms import sources

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._spec.network import Controller, Network
 from td3_train._spec.terms.resolved import Layout, ResolvedTerm
 

@@ -7,17 +7,17 @@ from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
-from td3_serve._errors import UsageError, did_you_mean, listing
-from td3_serve._observation import Doubles
+from td3_serve._shared.errors import UsageError, did_you_mean, listing
+from td3_serve._shared.observation import Doubles
 from td3_train._envs.spaces import element_names
 from td3_train._exporters.safety import is_command
 from td3_train._spec.network import Bounds, Network
-from td3_train._spec.schema import History, Spec, Term, expect_distinct, limits, per_element
+from td3_train._spec.schema import HistorySpec, Spec, Term, expect_distinct, limits, per_element
 
 # A term's name, and its age in steps.
 Slot = tuple[str, int]
 
-_NO_HISTORY = History(length=1, layout="by_term", order="oldest_first", fill="zeros")
+_NO_HISTORY = HistorySpec(length=1, layout="by_term", order="oldest_first", fill="zeros")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ResolvedTerm:
 @dataclass(frozen=True)
 class Layout:
     terms: Mapping[str, ResolvedTerm]
-    history: History
+    history: HistorySpec
     period: float | None
     # The terms of each of the network's inputs, in order.
     inputs: Sequence[Sequence[str]]

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from onnx import TensorProto
 
-from td3_serve._observation import Doubles
+from td3_serve._shared.observation import Doubles
 from td3_train._exporters.graph import GraphBuilder
 from td3_train._spec.terms.resolved import ResolvedTerm
 

@@ -55,7 +55,7 @@ TD3_DEVICE const float* find_faults(const Arguments& given, const Tile<Rows>& ti
 
 template <Count Rows>
 TD3_DEVICE void store(const Arguments& given, const Tile<Rows>& tile) {
-  const float* const faulty = given.settle ? find_faults(given, tile) : nullptr;
+  const float* const faulty = given.validates ? find_faults(given, tile) : nullptr;
   const float *low = tile.constants + given.bounds, *high = low + given.action.size;
   for_each_given(given, tile, given.action, [&](Count i, Count row, std::size_t offset) {
     const float action = tile.read(given.action.place + i, row);

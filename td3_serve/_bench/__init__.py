@@ -1,0 +1,1 @@
+"""What `td3 bench` measures."""

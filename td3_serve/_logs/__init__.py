@@ -1,0 +1,1 @@
+"""Text and NumPy logs, as people save them, read as tables of numbers."""

@@ -1,0 +1,1 @@
+"""Writing a runner's steps to a file, and reading them back."""

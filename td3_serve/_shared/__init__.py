@@ -1,0 +1,1 @@
+"""What every other part may use: errors, files, and observations as arrays."""
