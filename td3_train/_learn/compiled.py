@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,45 +24,43 @@ _WORTH_COMPILING, _EAGER_AT_FIRST = 8000, 500
 # Each takes a compilation, and `choose_critics` may be called with ever new members.
 _MOST_CHOICES = 2
 
+Part = Callable[[Learner, Batch, Tensor], None]
+
 
 def is_worth_compiling(config: Config) -> bool:
     return config.executor == "compiled" or planned_updates(config) >= _WORTH_COMPILING
 
 
-class CompiledExecutor(Executor):
-    name = "compiled"
+class CompiledParts:
+    """Some of a learner's methods, each compiled when the first is due."""
 
-    def __init__(self, learner: Learner, experience: Experience) -> None:
-        super().__init__(learner, experience)
-        config = learner.config
+    def __init__(self, learner: Learner, parts: Sequence[Part]) -> None:
+        self._learner, self._parts, config = learner, parts, learner.config
         self._from: float = 0 if config.executor == "compiled" else _EAGER_AT_FIRST
+        self._from = self._from if is_worth_compiling(config) else np.inf
         # A single value needs all of float32: it is large beside the differences between actions.
-        self.product = fastest_product(may_round=config.critic_atoms > 1)
+        self._product = fastest_product(may_round=config.critic_atoms > 1)
         self._live = learner.changing_tensors()
         self._inputs: list[Tensor] = []
         self._batch: list[Rows] = []
-        # By the choice of critics: the update without the actors' turn, and with it.
-        self._updates: dict[tuple[int, ...], list[Compiled]] = {}
+        # By the choice of critics.
+        self._compiled: dict[tuple[int, ...], list[Compiled]] = {}
 
-    def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
-        with torch_threads(self.learner.config.threads or 1):
-            self._run(batch, noise, actors_turn)
-
-    def _run(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
-        """As `Learner.descend`."""
-        learner = self.learner
-        is_ours = learner.updates >= self._from and len(noise) == learner.config.batch_size
-        if not (
-            is_ours and (both := self._updates.get(learner.members) or self._prepare(batch, noise))
-        ):
-            return super()._descend(batch, noise, actors_turn)
+    def run(self, which: int, batch: Batch, noise: Rows, say: Callable[[str], None]) -> bool:
+        """False if it is left to eager torch."""
+        learner = self._learner
+        if learner.updates < self._from or len(noise) != learner.config.batch_size:
+            return False
+        if not (parts := self._compiled.get(learner.members) or self._compile(batch, noise, say)):
+            return False
         for own, given in zip(self._batch, (*batch.given(), noise), strict=True):
             own[...] = given
-        both[actors_turn](self._inputs)
+        parts[which](self._inputs)
+        return True
 
     @torch.inference_mode(False)
-    def _prepare(self, batch: Batch, noise: Rows) -> list[Compiled]:
-        if len(self._updates) == _MOST_CHOICES:
+    def _compile(self, batch: Batch, noise: Rows, say: Callable[[str], None]) -> list[Compiled]:
+        if len(self._compiled) == _MOST_CHOICES:
             return []
         self._batch = self._batch or [np.array(each, order="C") for each in (*batch.given(), noise)]
         self._inputs = [
@@ -70,14 +69,14 @@ class CompiledExecutor(Executor):
         ]
         notices = ["Compiling the update for this processor. It takes a minute, once"]
         try:
-            self._updates[self.learner.members] = both = [
+            self._compiled[self._learner.members] = parts = [
                 compile_function(
-                    self._of_tensors(actors_turn),
+                    self._of_tensors(part),
                     self._inputs,
-                    self.product,
-                    lambda: notices and self.say(notices.pop()),
+                    self._product,
+                    lambda: notices and say(notices.pop()),
                 )
-                for actors_turn in (False, True)
+                for part in self._parts
             ]
         except Exception as error:  # most often, there is no C++ compiler
             cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:200]
@@ -88,16 +87,30 @@ class CompiledExecutor(Executor):
             )
             self._from = np.inf
             return []
-        return both
+        return parts
 
-    def _of_tensors(self, actors_turn: bool) -> Callable[..., Tensor]:
+    def _of_tensors(self, part: Part) -> Callable[..., Tensor]:
         def function(*inputs: Tensor) -> Tensor:
             *batch, noise = inputs[len(self._live) :]
             stand_ins = {
                 id(live): given.detach().requires_grad_(live.requires_grad)
                 for live, given in zip(self._live, inputs, strict=False)
             }
-            copy.deepcopy(self.learner, stand_ins).descend(Batch(*batch), noise, actors_turn)
+            part(copy.deepcopy(self._learner, stand_ins), Batch(*batch), noise)
             return noise.new_zeros(())  # a graph needs a result
 
         return function
+
+
+class CompiledExecutor(Executor):
+    name = "compiled"
+
+    def __init__(self, learner: Learner, experience: Experience) -> None:
+        super().__init__(learner, experience)
+        both = [partial(Learner.descend, actors_turn=each) for each in (False, True)]
+        self._parts = CompiledParts(learner, both)
+
+    def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
+        with torch_threads(self.learner.config.threads or 1):
+            if not self._parts.run(actors_turn, batch, noise, self.say):
+                super()._descend(batch, noise, actors_turn)

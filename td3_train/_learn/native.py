@@ -12,6 +12,7 @@ from td3_train._arrays import Rows
 from td3_train._config.schema import Config, cloning_weight
 from td3_train._data.experience import Experience
 from td3_train._envs.interface import Interface
+from td3_train._learn.compiled import CompiledParts
 from td3_train._learn.executor import Executor
 from td3_train._learn.learner import Batch, Learner
 from td3_train._learn.threads import FreeCores, torch_threads
@@ -74,6 +75,11 @@ class Group(NamedTuple):
     steps: Floats
 
 
+def _actors_turn(learner: Learner, batch: Batch, noise: torch.Tensor) -> None:
+    learner.learn_actions(batch, noise)
+    learner.move_targets(True)
+
+
 class NativeExecutor(Executor):
     name = "C++"
 
@@ -99,7 +105,7 @@ class NativeExecutor(Executor):
             for owner in list(ACTORS.values())[: 1 + config.optimistic_actor]
         ]
         settings = config.model_copy(update={"reward_scale": config.reward_scale or 1})
-        self._cores = FreeCores()
+        self._cores, self._compiled = FreeCores(), CompiledParts(learner, [_actors_turn])
         self._executor = _update.Executor(settings, critics, actors, instruction_set)
 
     def _descend(self, batch: Batch, noise: Rows, actors_turn: bool) -> None:
@@ -115,16 +121,16 @@ class NativeExecutor(Executor):
             learner.config.threads or self._cores.count(),
         )
         if in_torch and math.isfinite(critic):
-            actors = self._actors_turn(batch, noise)
+            actors = self._in_torch(batch, noise)
         learner.loss_log.note_numbers(critic, q_value, *actors)
 
     @torch.inference_mode(False)
-    def _actors_turn(self, batch: Batch, noise: Rows) -> list[float]:
-        """With a loss that C++ does not know. Gives the actors' losses."""
+    def _in_torch(self, batch: Batch, noise: Rows) -> list[float]:
+        """The actors' turn, with a loss that C++ does not know. Gives their losses."""
         learner, put = self.learner, self._device.put
         with torch_threads(learner.config.threads or 1):
-            learner.learn_actions(Batch(*map(put, batch.given())), put(noise))
-            learner.move_targets(True)
+            if not self._compiled.run(0, batch, noise, self.say):
+                _actors_turn(learner, Batch(*map(put, batch.given())), put(noise))
         return learner.loss_log.take_actors()[: 1 + learner.config.optimistic_actor]
 
     def act(self, which: str, inputs: Rows) -> Rows:

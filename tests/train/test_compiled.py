@@ -155,16 +155,30 @@ def test_onednns_product_compiles_with_weights_that_change():
     torch.testing.assert_close(run(list(later))[0], later[0] @ later[1])
 
 
-@pytest.mark.parametrize("preset", ["td3", "huber", "oparl"])
-def test_the_trace_of_any_preset_does_as_the_eager_update(monkeypatch, preset):
+@pytest.mark.parametrize(
+    ("preset", "executor", "bc_weight"),
+    [
+        ("td3", "compiled", 0),
+        ("huber", "compiled", 0),
+        ("oparl", "compiled", 0),
+        ("td3", "auto", 1),
+    ],
+)
+def test_the_trace_of_any_preset_does_as_the_eager_update(monkeypatch, preset, executor, bc_weight):
+    """With `bc_weight`, the C++ executor has the actor's turn traced."""
+    graphs = []
+
     def traced(function, inputs, product, _):
         graph = make_fx(function, products.replacements(product), tracing_mode="fake")(*inputs)
+        graphs.append(graph)
         return lambda given: graph(*given)
 
     monkeypatch.setattr(compiled, "compile_function", traced)
-    ours, eager = (fed(preset, executor=name) for name in ("compiled", "torch"))
+    monkeypatch.setattr(compiled, "_EAGER_AT_FIRST", 0)
+    ours, eager = (fed(preset, executor=name, bc_weight=bc_weight) for name in (executor, "torch"))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*could not be compiled")
         for _ in range(4):
             actual, expected = (np.float64(astuple(agent.update())) for agent in (ours, eager))
             np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
+    assert len(graphs) == (2 if executor == "compiled" else 1)
