@@ -46,7 +46,7 @@ class CompiledParts:
         # By the choice of critics.
         self._compiled: dict[tuple[int, ...], list[Compiled]] = {}
 
-    def run(self, which: int, batch: Batch, noise: Rows, say: Callable[[str], None]) -> bool:
+    def run(self, which: int, batch: Batch, noise: Rows, say: Callable[[str], object]) -> bool:
         """False if it is left to eager torch."""
         learner = self._learner
         if learner.updates < self._from or len(noise) != learner.config.batch_size:
@@ -59,7 +59,7 @@ class CompiledParts:
         return True
 
     @torch.inference_mode(False)
-    def _compile(self, batch: Batch, noise: Rows, say: Callable[[str], None]) -> list[Compiled]:
+    def _compile(self, batch: Batch, noise: Rows, say: Callable[[str], object]) -> list[Compiled]:
         if len(self._compiled) == _MOST_CHOICES:
             return []
         self._batch = self._batch or [np.array(each, order="C") for each in (*batch.given(), noise)]
