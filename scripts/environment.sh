@@ -72,6 +72,13 @@ set_up_environment() {
     --config-settings build-dir=build/python --config-settings "cmake.define.TD3_WERROR=$werror"
 }
 
+# Builds the manual into build/site. A warning, such as one for a broken link, fails it.
+build_site() {
+  install_requirements docs
+  PYTHONPATH=scripts python -m manual
+  echo "Built the manual: $PWD/build/site/index.html" >&2
+}
+
 # find_header HEADER PACKAGE prints the folder to include: the system's, or else that of Debian's
 # package, unpacked into build/ without root.
 find_header() {
