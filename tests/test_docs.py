@@ -25,10 +25,10 @@ from robots import DEPLOY, ROBOTS
 from servers import HTTP, Process
 
 from td3_serve import Client, Policy, Runner, cmake_dir
+from td3_serve._cli.main import main
 from td3_serve.server import Server
 from td3_train import export, train
 from td3_train._cli import app
-from td3_train._main import main
 from td3_train._sweeps.variants import read_search
 
 ROOT = Path(__file__).parents[1]
@@ -49,6 +49,7 @@ EXAMPLES = [
         re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S), 1
     )
     if not any(words in text for words in NOT_RUN)
+    and (page.stem, language) != ("tutorial", "sh")  # test_quadruped.py runs them in one folder
 ]
 LEG = """
 action = {names = ["hip", "knee"], extras.stiffness = [100, 150]}
@@ -133,6 +134,8 @@ def run_td3(words):
 def run_shell(text):
     if "g1.xml" in text:
         add_the_g1()
+    if "g1.onnx robot.td3rec" in text:
+        run_td3(["td3", "sim", "g1.onnx", "g1.xml", "--record", "robot.td3rec"])
     for line in text.replace("\\\n", "").splitlines():
         if not (words := shlex.split(line, comments=True)):
             continue
@@ -165,6 +168,8 @@ def run_compiled(language, text):
     body = re.sub(r"^(#include.*|\.\.\.)$", "", text, flags=re.M)
     if "joint_pos" in text:
         imported(network(3, 2), Path.cwd() / "policy.onnx", spec=LEG)
+    if 'load("walk.onnx")' in text:
+        shutil.copy(ROOT / "examples/quadruped/policy.onnx", "walk.onnx")
     if "policy.h" in text:
         export("policy.onnx", "policy.h")
     if language == "c":
@@ -238,7 +243,7 @@ def test_an_example_runs(folder, language, text):
         run[language](re.sub(r"cuda(:\d)?", "cpu", text))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -1,6 +1,6 @@
-"""examples/quadruped: training, the export, the rehearsal, and the controller in C++."""
+"""examples/quadruped and docs/tutorial.md: training, the export, the rehearsal, the C++ loop."""
 
-import json
+import os
 import re
 import runpy
 import shutil
@@ -17,17 +17,53 @@ from robots import ROBOTS
 from td3_serve import Policy, cmake_dir, read_recording
 from td3_train import export
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "quadruped"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "quadruped"
 POLICY, MODEL = EXAMPLE / "policy.onnx", EXAMPLE / "robot.xml"
+CHECKED = "agrees with the env in 'gravity', 'gyro', 'joint_vel', 'last_action'"
 
 
-@pytest.mark.parametrize("model", [MODEL, ROBOTS / "go1.xml"], ids=lambda path: path.stem)
-def test_one_command_trains_exports_and_rehearses(tmp_path, model):
-    if not model.exists():
+def tutorial_commands():
+    """All but the install, which test_install.py covers, with fewer steps and a shorter walk."""
+    page = (ROOT / "docs/tutorial.md").read_text()
+    install, *blocks = re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S)
+    assert "pip install" in install
+    text = "".join(blocks)
+    for long, short in {"--steps 1000000": "--steps 6400", ".td3rec 10 ": ".td3rec 3 "}.items():
+        assert text.count(long) == 1
+        text = text.replace(long, short)
+    return text.replace("--video", "--seconds 0.2 --video").splitlines()
+
+
+def test_the_tutorial_leads_from_an_empty_folder_to_the_cpp_loop(tmp_path):
+    (tmp_path / "td3").symlink_to(ROOT)  # the clone
+    path = f"{Path(TD3).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}}
+    outputs = []
+    for line in tutorial_commands():
+        outputs.append(output_of("bash", "-c", f"{line} 2>&1", **options))
+        if line.startswith("td3 export"):
+            contract = Policy(tmp_path / "walk.onnx").contract
+            assert (contract.is_legged, contract.observation_size) == (True, 33)
+            shutil.copy(POLICY, tmp_path / "walk.onnx")  # so few steps teach no gait
+    output = "".join(outputs)
+
+    assert CHECKED in output
+    assert output.count("followed the command for 20 s, with no fall and no fault") == 2
+    assert "passive\nstand\nwalk\nstop\ndamping\nbase" in output
+    *place, height = base_of(output)
+    assert np.linalg.norm(np.subtract(place, [0.8 * 3, 0])) < 0.2 * 3  # within 0.2 m/s
+    assert height < 0.2
+    assert len(read_recording(tmp_path / "walk.td3rec")["action"]) == pytest.approx(3500, abs=3)
+    assert (tmp_path / "walk.gif").stat().st_size
+
+
+def test_one_script_trains_exports_and_rehearses_another_robot(tmp_path):
+    if not (model := ROBOTS / "go1.xml").exists():
         pytest.skip(f"there is no {model}: set TD3_TEST_POLICIES")
     command = [sys.executable, EXAMPLE / "walk.py", model, "--steps", "6400", "--out", tmp_path]
     ended = subprocess.run(command, capture_output=True, text=True)
-    assert "agrees with the env in 'gravity', 'gyro', 'joint_vel', 'last_action'" in ended.stderr
+    assert CHECKED in ended.stderr
     assert re.search(r"distance .* in 20 s", ended.stdout)
     assert ended.returncode == ("FELL" in ended.stdout or "LATCHED" in ended.stdout)
     contract = Policy(tmp_path / "policy.onnx").contract
@@ -37,12 +73,6 @@ def test_one_command_trains_exports_and_rehearses(tmp_path, model):
     spec["observation"][4]["scale"] = 0.05
     with pytest.raises(ValueError, match=r"'joint_pos' changed 0\.05\d* times as fast"):
         export(tmp_path, tmp_path / "wrong.onnx", spec=spec)
-
-
-def test_the_examples_policy_walks_late_and_pushed():
-    options = ["--command", "0.8,0,0.3", "--delay", "0.02", "--push", "30", "--json"]
-    report = json.loads(output_of(TD3, "sim", POLICY, MODEL, *options))
-    assert (report["followed"], report["faults"]) == (True, 0)
 
 
 def built(source, build):
@@ -61,15 +91,6 @@ def controller(tmp_path_factory):
 
 def base_of(output):
     return np.array(re.search("base at (.*) m", output)[1].split(), float)
-
-
-def test_the_controller_stands_up_walks_lies_down_and_records(controller, tmp_path):
-    output = output_of(controller, POLICY, MODEL, tmp_path / "walk.td3rec", "3", "0.8", "0", "0")
-    assert output.split()[:6] == ["passive", "stand", "walk", "stop", "damping", "base"]
-    *place, height = base_of(output)
-    assert np.linalg.norm(np.subtract(place, [0.8 * 3, 0])) < 0.2 * 3  # within 0.2 m/s
-    assert height < 0.2
-    assert len(read_recording(tmp_path / "walk.td3rec")["action"]) == pytest.approx(3500, abs=3)
 
 
 def test_a_bad_reading_as_it_begins_to_stand_never_becomes_a_target(tmp_path):
