@@ -32,14 +32,14 @@ TopicOption = Annotated[
     typer.Option(
         "--topic",
         metavar="TERM=TOPIC",
-        help="In a bag: a term's topic, or TOPIC.FIELD; repeatable.",
+        help="Read a term from this topic of a bag, or from TOPIC.FIELD; repeatable.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 BackendOption = Annotated[
     str,
     typer.Option(
-        help="auto, native, onnxruntime or torchscript.",
+        help="What runs the network: auto, native, onnxruntime or torchscript.",
         autocompletion=offering("auto", "native", "onnxruntime", "torchscript"),
     ),
 ]
@@ -52,7 +52,7 @@ def _tolerance_option(name: str) -> Any:
     return typer.Option(
         f"--{name}-tolerance",
         metavar="ERROR",
-        help=f"Use {name} weights in each layer where no action is then off by more than this.",
+        help=f"Store weights as {name} where that changes no action by more than ERROR.",
     )
 
 

@@ -73,7 +73,7 @@ def show_summary(summary: dict[str, Any]) -> None:
     ]
     show_table(None, facts)
     if contract["observation_names"] or contract["observation_low"]:
-        header = ["Observation", "Name", "Lowest seen", "Highest seen"]
+        header = ["Observation", "Name", "Expected from", "To"]
         rows = _elements(contract, "observation", "unknown")
         for title, key, usual in (
             (

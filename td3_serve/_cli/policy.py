@@ -42,18 +42,28 @@ def inspect(
 def bench(
     path: PolicyArgument,
     observations: Annotated[
-        Path | None, typer.Option(metavar="F.npy", help="Rows to step through; else random ones.")
+        Path | None,
+        typer.Option(
+            metavar="F.npy", help="Observations to time the steps on. Default: random ones."
+        ),
     ] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, max=10_000_000, help="Default: 20000, or 2 s at --rate.")
     ] = None,
     rate: Annotated[
         float | None,
-        typer.Option(metavar="HZ", min=0.01, max=1e6, help="Pace the steps, and show the jitter."),
+        typer.Option(
+            metavar="HZ",
+            min=0.01,
+            max=1e6,
+            help="Sleep between steps to run at this rate, and show the jitter.",
+        ),
     ] = None,
     backend: BackendOption = "auto",
     device: DeviceOption = "cpu",
-    instruction_set: Annotated[str | None, typer.Option(help="Force one, such as sse2.")] = None,
+    instruction_set: Annotated[
+        str | None, typer.Option(help="Use these CPU kernels, such as sse2, and not the fastest.")
+    ] = None,
     float16: Float16Option = None,
     int8: Int8Option = None,
     as_json: JsonOption = False,

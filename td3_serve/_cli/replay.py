@@ -29,20 +29,33 @@ def replay(
     ],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="ACTIONS.csv", help="Write the actions."),
+        typer.Option(
+            "--output", "-o", metavar="ACTIONS.csv", help="Write the policy's action for each row."
+        ),
     ] = None,
     reference: Annotated[
         Path | None, typer.Option(metavar="LOG", help="A known-good log to take ranges from.")
     ] = None,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="For logged actions. Default: 1% of their scale.")
+        float | None,
+        typer.Option(
+            min=0,
+            help="How far a logged action may differ from the policy's. Default: 1% of its scale.",
+        ),
     ] = None,
     topics: TopicOption = None,
     max_age: Annotated[
         float | None,
-        typer.Option(min=0, metavar="SECONDS", help="In a bag, an older message is stale."),
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="A bag's message that is older counts as stale. Default: three periods.",
+        ),
     ] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help=".png, .svg or .pdf")] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Plot the findings and the actions: .png, .svg or .pdf"),
+    ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any finding.")] = False,
     backend: BackendOption = "auto",
     float16: Float16Option = None,
@@ -80,7 +93,9 @@ def replay(
 @app.command()
 def convert(
     recording: Annotated[Path, typer.Argument(metavar="RECORDING", help="A .td3rec file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="F.mcap", help="Where to.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="F.mcap", help="The file to write.")
+    ],
     force: ForceOption = False,
 ) -> None:
     """Write a recording as MCAP, for Foxglove and PlotJuggler.

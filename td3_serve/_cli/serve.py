@@ -20,7 +20,11 @@ from td3_serve._protocol.limits import Limits
 @app.command()
 def serve(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="POLICY...", help="Each is named by its file's stem.")
+        list[Path],
+        typer.Argument(
+            metavar="POLICY...",
+            help="Policy files. Clients name each by its file name, without the extension.",
+        ),
     ],
     listen: Annotated[
         list[str] | None,
@@ -30,7 +34,7 @@ def serve(
         ),
     ] = None,
     spin: Annotated[
-        bool, typer.Option("--spin", help="On unix://, spend a processor to answer sooner.")
+        bool, typer.Option("--spin", help="On unix://, busy-wait on one core for lower latency.")
     ] = False,
     watch: Annotated[
         bool, typer.Option("--watch", help="Reload a file when it changes, if it has a checksum.")
@@ -40,24 +44,36 @@ def serve(
     float16: Float16Option = None,
     int8: Int8Option = None,
     token_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Ask for this token. Default: $TD3_TOKEN")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Require the token in this file of each client. Default: $TD3_TOKEN",
+        ),
     ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")
     ] = False,
     allow_host: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Without a token, admit this Host or Origin: a proxy's."),
+        typer.Option(
+            metavar="NAME",
+            help="Without a token, also accept this Host or Origin header, such as a proxy's.",
+        ),
     ] = None,
     certificate: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For https://, in PEM.")
+        Path | None, typer.Option(metavar="FILE", help="The TLS certificate for https://, in PEM.")
     ] = None,
     key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Its key, unless that is in the same file.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Its private key, unless that is in the same file."),
     ] = None,
-    max_connections: Annotated[int, typer.Option(help="On each address.")] = Limits.connections,
-    max_batch: Annotated[int, typer.Option(help="Rows in an HTTP request.")] = Limits.batch,
-    max_body: Annotated[int, typer.Option(help="Bytes in an HTTP request.")] = Limits.body,
+    max_connections: Annotated[
+        int, typer.Option(help="The most connections on each address.")
+    ] = Limits.connections,
+    max_batch: Annotated[
+        int, typer.Option(help="The most rows in an HTTP request.")
+    ] = Limits.batch,
+    max_body: Annotated[int, typer.Option(help="The most bytes in an HTTP request.")] = Limits.body,
     idle_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="Close a connection that is silent this long.")
     ] = Limits.idle,

@@ -45,14 +45,18 @@ def sim(
         typer.Option(metavar="NEWTONS", help="Shove the base sideways for 0.2 s, halfway through."),
     ] = 0,
     delay: Annotated[
-        float, typer.Option(metavar="SECONDS", help="From an observation to its action's effect.")
+        float,
+        typer.Option(
+            metavar="SECONDS", help="The latency from an observation to its action's effect."
+        ),
     ] = 0,
     seed: Annotated[
         int | None,
         typer.Option(min=0, help="Draws small offsets of the starting pose, and the push's side."),
     ] = None,
     record: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Each step, for td3 replay: .td3rec")
+        Path | None,
+        typer.Option(metavar="FILE", help="Record each step in a .td3rec file, for td3 replay."),
     ] = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help=".mp4, .webm or .gif")] = None,
     view: Annotated[

@@ -117,7 +117,7 @@ def replay(
             actions = play(steps)
             guard.add(steps)
             outputs.add(steps, actions, checks.seen.rows)
-            checks.add(steps.observations.astype(np.float64))
+            checks.add(steps.observations.astype(np.float64), steps.is_latched)
             compared = (
                 actions
                 if steps.has_action is None

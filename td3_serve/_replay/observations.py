@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from td3_serve import _core
 from td3_serve._replay.findings import Finding, Rank, counted_rows
@@ -30,9 +31,12 @@ class ObservationChecks:
             self._reference = Range(low, high, is_sample=True)
         self.ranges = [each for each in (self._reference, self._contract) if each]
         self._space = contract.observation_space_low, contract.observation_space_high
+        self._latch_row = np.inf
         self._outside_space = RowCounts(contract.observation_size)
 
-    def add(self, rows: Doubles) -> None:
+    def add(self, rows: Doubles, is_latched: NDArray[np.bool_] | None) -> None:
+        if is_latched is not None and is_latched.any():
+            self._latch_row = min(self._latch_row, self.seen.rows + int(is_latched.argmax()) + 1)
         for expected in self.ranges:
             expected.add(rows, self.seen.rows)
         low, high = self._space
@@ -86,7 +90,9 @@ class ObservationChecks:
         found = {
             i: each
             for i, name in enumerate(names)
+            # A robot that has been let fall leaves its ranges in any unit.
             if (each := expected.unit(i, name, self.seen, fills[i]))
+            and each.begins <= self._latch_row
         }
         if expected.is_sample:
             return found

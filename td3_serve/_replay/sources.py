@@ -178,6 +178,7 @@ class RecordingSource:
                     records["evaluated"],
                     own,
                     records["state"][:, : self._contract.state_size],
+                    records["latched"],
                 )
         for fault, (row, step) in onsets.items():
             name = Fault(fault).name if fault <= max(Fault) else f"fault {fault}"

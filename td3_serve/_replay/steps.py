@@ -16,9 +16,10 @@ class LoggedSteps:
     starts_episode: NDArray[np.bool_]
     # Where there is an action to compare with, if not on every row.
     has_action: NDArray[np.bool_] | None = None
-    # These only from a recording: where it has this policy's state.
+    # These only from a recording: where it has this policy's state, and where it had latched.
     has_state: NDArray[np.bool_] | None = None
     states: Floats | None = None
+    is_latched: NDArray[np.bool_] | None = None
     # Only from a bag: where a sensor's message is too old for the policy to run.
     is_stale: NDArray[np.bool_] | None = None
 

@@ -17,9 +17,9 @@ _AT_A_FAULT = {
 }
 _POSITIONS = ("joint_position", "gripper")
 _MEMORY = {
-    "history": "the memory drops a wild sample after a fixed time, so it cannot run away",
-    "feedback": "a wild sample lingers in the memory, and is taken back if it throws the action",
-    "unstable": "the memory grows after a wild sample, so it is watched closely",
+    "history": "the memory drops an outlier after a fixed time, so it cannot run away",
+    "feedback": "an outlier stays in the memory, which is rolled back if that upsets the action",
+    "unstable": "the memory grows after an outlier, so it is watched closely",
 }
 
 

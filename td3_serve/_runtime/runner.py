@@ -42,7 +42,7 @@ def describe_fault(
     status: _core.Status, observation_names: list[str] | None, action_names: list[str] | None
 ) -> str:
     element = status.element
-    culprit = ", after a wild value of observation {observation}"
+    culprit = ", after an outlier in observation {observation}"
     cause = _CAUSES[status.fault] + culprit * (
         status.fault == Fault.runaway and element is not None
     )

@@ -25,9 +25,17 @@ def export(
     ] = None,
     checkpoint: CheckpointOption = None,
     actor: ActorOption = "main",
-    static: Annotated[bool, typer.Option("--static", help="Fix the batch at 1.")] = False,
+    static: Annotated[
+        bool,
+        typer.Option(
+            "--static", help="Fix the batch size at 1, for runtimes that need static shapes."
+        ),
+    ] = False,
     prefix: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Of a header's symbols. Default: its stem.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The prefix of a C header's symbols. Default: its file name."
+        ),
     ] = None,
     keep: Annotated[
         list[str] | None,

@@ -35,10 +35,16 @@ def import_(
         typer.Option(metavar="LIST", help="All its layers, such as linear,dropout,relu,linear."),
     ] = None,
     max_action: Annotated[
-        str | None, typer.Option(metavar="NUMBER|none", help="Of a Tianshou actor.")
+        str | None,
+        typer.Option(
+            metavar="NUMBER|none", help="The max_action that a Tianshou actor was made with."
+        ),
     ] = None,
     bounds: Annotated[
-        str | None, typer.Option(metavar="LOW:HIGH", help="Each a number, or a list with commas.")
+        str | None,
+        typer.Option(
+            metavar="LOW:HIGH", help="The action's bounds: each a number, or a list with commas."
+        ),
     ] = None,
     rescale: Annotated[
         bool | None,
@@ -57,15 +63,24 @@ def import_(
     ] = None,
     state: Annotated[
         list[str] | None,
-        typer.Option(metavar="IN=OUT", help="An input that an output feeds, or none; repeatable."),
+        typer.Option(
+            metavar="IN=OUT",
+            help="A recurrent input and the output that feeds it, or none; repeatable.",
+        ),
     ] = None,
     input_shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=1,48", help="Where a graph leaves it open; repeatable."),
+        typer.Option(
+            metavar="NAME=1,48",
+            help="An input's shape, where the graph leaves it open; repeatable.",
+        ),
     ] = None,
     spec: Annotated[
         Path | None,
-        typer.Option(metavar="F.toml|F.yaml", help="Our spec, or a vendor's deploy config."),
+        typer.Option(
+            metavar="F.toml|F.yaml",
+            help="What the inputs and outputs mean: a td3 spec, or a vendor's deploy config.",
+        ),
     ] = None,
     robot: Annotated[
         Path | None,

@@ -20,7 +20,7 @@ CheckpointOption = Annotated[
     str | None,
     typer.Option(
         metavar="best|latest",
-        help="Of a run. Default: best.",
+        help="Which of a run's checkpoints to use. Default: best.",
         autocompletion=offering("best", "latest"),
     ),
 ]
@@ -28,7 +28,7 @@ ActorOption = Annotated[
     str,
     typer.Option(
         metavar="main|optimistic",
-        help="Of an OPARL run.",
+        help="Which actor to use, in a run of the oparl preset.",
         autocompletion=offering("main", "optimistic"),
     ),
 ]

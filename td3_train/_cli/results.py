@@ -51,7 +51,12 @@ def evaluate(
         str | None, typer.Option(help=f"{ENV_HELP} Default: the one trained on.")
     ] = None,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="env_kwargs.KEY=VALUE", help="For the env.")
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="env_kwargs.KEY=VALUE",
+            help="An argument for the env's constructor; repeatable.",
+        ),
     ] = None,
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000)] = 10,
     seed: Annotated[int, typer.Option(min=0, help="Episode i has this seed plus i.")] = 0,

@@ -26,11 +26,15 @@ PresetOption = Annotated[
     str | None,
     typer.Option(help=f"{', '.join(PRESETS)}. Default: td3.", autocompletion=offering(*PRESETS)),
 ]
-ConfigOption = Annotated[Path | None, typer.Option(metavar="F.toml", help="Settings.")]
+ConfigOption = Annotated[
+    Path | None, typer.Option(metavar="F.toml", help="A TOML file of settings.")
+]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; repeatable.")
 ]
-StepsOption = Annotated[int | None, typer.Option(help="The run's total. Default: 1000000.")]
+StepsOption = Annotated[
+    int | None, typer.Option(help="Env steps in total, also with --resume. Default: 1000000.")
+]
 TrainingDeviceOption = Annotated[
     str | None,
     typer.Option(
@@ -155,11 +159,15 @@ def train(
 @app.command()
 def sweep(
     env: EnvArgument = None,
-    seeds: Annotated[int | None, typer.Option(min=1, help="For each setting. Default: 3.")] = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, help="How many seeds to run for each setting. Default: 3.")
+    ] = None,
     grid: Annotated[
         list[str] | None, typer.Option(metavar="KEY=V1,V2", help="Values to compare; repeatable.")
     ] = None,
-    search: Annotated[Path | None, typer.Option(metavar="F.toml", help="A random search.")] = None,
+    search: Annotated[
+        Path | None, typer.Option(metavar="F.toml", help="The ranges of a random search.")
+    ] = None,
     stop_early: Annotated[
         bool, typer.Option("--stop-early", help="Stop the worse half of the settings, twice.")
     ] = False,
@@ -167,7 +175,7 @@ def sweep(
     config: ConfigOption = None,
     assignments: SetOption = None,
     steps: StepsOption = None,
-    seed: Annotated[int | None, typer.Option(help="The first. Default: 0.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The first seed. Default: 0.")] = None,
     device: TrainingDeviceOption = None,
     init: InitOption = None,
     offline: OfflineOption = False,
@@ -176,10 +184,14 @@ def sweep(
     workers: WorkersOption = None,
     address: AddressOption = None,
     cpus: Annotated[
-        float | None, typer.Option(help="For each trial. Default: its threads, or 1.")
+        float | None,
+        typer.Option(help="CPUs to reserve for each trial. Default: its threads, or 1."),
     ] = None,
     gpus: Annotated[
-        float | None, typer.Option(help="For each trial, such as 0.25. Default: 1 for cuda, or 0.")
+        float | None,
+        typer.Option(
+            help="GPUs to reserve for each trial, such as 0.25. Default: 1 for cuda, or 0."
+        ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Default: runs/ENV-sweep.")

@@ -325,7 +325,7 @@ def test_a_wild_sample_is_named_and_forgotten(make, tmp_path):
         runner.step([0.01])
         twin.step([0.01])
     runner.step([1e4])
-    with pytest.raises(StepError, match="run away, after a wild value of observation 0"):
+    with pytest.raises(StepError, match="run away, after an outlier in observation 0"):
         runner.step([0.01])
     assert runner.step([0.01]) == twin.step([0.01])
 

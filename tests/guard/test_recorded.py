@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graphs import imported, nodes_of, onnx_model, saved
 from machines import machine, seen
 
 from td3_serve import Fault, Runner, read_recording
@@ -34,3 +35,18 @@ def test_a_replay_finds_the_fall_in_a_log_that_no_runner_made(tmp_path):
         each for each in replay(policy, tmp_path / "log.npy")["findings"] if "tilted" in str(each)
     ]
     assert [each["row"] for each in found] == [24]
+
+
+@pytest.mark.parametrize(("trips", "kind"), [(False, "unit"), (True, "outside")])
+def test_a_joint_that_leaves_its_range_after_a_latch_is_not_in_another_unit(tmp_path, trips, kind):
+    model = onnx_model(nodes_of("y = Identity x"), {"x": [1, 1]}, {"y": None})
+    spec = 'observation = [{name = "knee", size = 1, range = [0, 1.7]}]'
+    policy = imported(saved(model, tmp_path / "net.onnx"), spec=spec)
+    runner = Runner(policy, "hold", record_steps=128)
+    for step in range(100):
+        if trips and step == 30:
+            runner.trip()
+        runner.step([0.8 + step / 1000 + 1.3 * (step > 40)])
+    runner.dump(tmp_path / "run.td3rec")
+    findings = replay(policy, tmp_path / "run.td3rec")["findings"]
+    assert [each["kind"] for each in findings if each["element"] == "knee"] == [kind]

@@ -29,11 +29,11 @@ def _show_round_trips(placement: str, figures: Figures) -> None:
     median = {name: statistics["median"] for name, statistics in figures.items()}
     if "echo unix" not in median:
         lead = median["onnxruntime in-process"] / median["td3 unix"]
-        print(f"  unix is {lead:.2f} times as fast as ONNX Runtime (target: at least 2)")
+        print(f"  unix is {lead:.2f} times as fast as ONNX Runtime")
         return
     for scheme in ("unix", "tcp"):
         ratio = median[f"td3 {scheme}"] / median[f"echo {scheme}"]
-        print(f"  {scheme} takes {ratio:.2f} times the echo (target: at most 1.3)")
+        print(f"  {scheme} takes {ratio:.2f} times the echo")
 
 
 def _show_crowd(part: str, report: dict[str, Any]) -> None:
