@@ -103,12 +103,13 @@ def is_synopsis(text):
 
 def check_synopsis(text):
     for name, options in re.findall(r"^td3 (\w+)(.*(?:\n .*)*)", text, re.M):
+        own = options.partition("--ros-args")[0]  # what follows is for ROS
         flags = {
             flag
             for each in typer.main.get_command(app).commands[name].params
             for flag in each.opts + each.secondary_opts
         }
-        assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", options)) <= flags
+        assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", own)) <= flags
 
 
 def run_td3(words):
