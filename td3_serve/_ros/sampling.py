@@ -78,9 +78,9 @@ class Sampler:
         # By term, and for the actions.
         self.sources = {name: list(map(choice.named, each)) for name, each in chosen.items()}
         for term in layout.terms:
-            for source in self.sources.setdefault(
-                term.name, self.sources.get(term.name) or choice.for_term(term)
-            ):
+            if term.name not in self.sources:
+                self.sources[term.name] = choice.for_term(term)
+            for source in self.sources[term.name]:
                 self._sensors.bind(term, source, bag.types[source.topic])
         self._topics = {each.topic for term in layout.terms for each in self.sources[term.name]}
         self.commands = self._commands(choice)

@@ -173,7 +173,7 @@ class AgentState:
         read, count = 0, len(log.envs)
         for each in (each for each in self.datasets if "moves" in each):
             if (rows := each["rows"]) <= count - read:
-                found = fingerprints(log.only(slice(read, None)), rows)
+                found = fingerprints(log.only(slice(read, read + rows)))
                 if found["moves"] == each["moves"] and found["outcomes"] != each["outcomes"]:
                     raise UsageError(
                         "the run has learnt from these steps with other rewards or terminations. "
@@ -205,7 +205,7 @@ class AgentState:
         self.experience.add_logged(log)
         self.experience.scaling.review_soon()
         self.logged += rows
-        self.datasets.append({"name": name, "rows": rows} | fingerprints(log, rows))
+        self.datasets.append({"name": name, "rows": rows} | fingerprints(log))
 
     def update(self) -> Losses | None:
         """Makes the updates that the last batch of steps has earned. Offline, it makes one."""

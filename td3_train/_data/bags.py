@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from td3_serve._ros.bags import open_bag
 from td3_serve._ros.commands import Commands
-from td3_serve._ros.fields import Field, split_choice
+from td3_serve._ros.fields import split_choice
 from td3_serve._ros.layout import ACTION, PolicyLayout, terms_of
 from td3_serve._ros.readers import ACTION_FIELDS, IMU, JOINT_STATE, TRAJECTORY, JointReader
 from td3_serve._ros.sampling import Sample, Sampler, topic_choice
@@ -30,7 +30,6 @@ def _commands(
     """The joints that a controller commands, the kind of action, and its period."""
     named = [choice.named(field) for name, field in map(split_choice, topics) if name == ACTION]
     candidates = choice.candidates([JOINT_STATE, TRAJECTORY], True)
-    source: Field
     for source in (named or choice.one_of(candidates, ACTION, COMMAND_TOPIC))[-1:]:
         is_named = bag.types[source.topic] in (JOINT_STATE, TRAJECTORY)
         joints = choice.joints_of(source.topic) if is_named else []

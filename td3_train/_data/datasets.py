@@ -156,11 +156,11 @@ def read_transitions(arrays: Mapping[str, Any], interface: Interface) -> Steps:
     return log.only(np.flatnonzero(~is_lost))
 
 
-def fingerprints(log: Steps, rows: int) -> dict[str, str]:
-    """Of its first rows. The same for the same transitions, whatever file they came in."""
+def fingerprints(log: Steps) -> dict[str, str]:
+    """The same for the same transitions, whatever file they came in."""
     parts = {"moves": (log.obs, log.action, log.next_obs), "outcomes": (log.reward, log.terminated)}
     digests = {name: hashlib.sha256() for name in parts}
     for name, columns in parts.items():
         for column in columns:
-            digests[name].update(np.ascontiguousarray(column[:rows]).data)
+            digests[name].update(np.ascontiguousarray(column).data)
     return {name: digest.hexdigest() for name, digest in digests.items()}
